@@ -1,0 +1,47 @@
+"""Train PyTorch models on one process or many. The cluster never changes the result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samestep.checkpoint.weights import load_weights
+    from samestep.engine.trainer import Trainer
+    from samestep.errors import InputError, RunError, SampleError, Stopped
+    from samestep.task import Collect, Job, Mean, Phase, Sum, Task
+    from samestep.version import __version__
+
+__all__ = [
+    "Collect",
+    "InputError",
+    "Job",
+    "Mean",
+    "Phase",
+    "RunError",
+    "SampleError",
+    "Stopped",
+    "Sum",
+    "Task",
+    "Trainer",
+    "__version__",
+    "load_weights",
+]
+
+# Loaded on first use: the command line checks a config before it pays for importing PyTorch.
+_HOMES = {
+    "load_weights": "checkpoint.weights",
+    "Trainer": "engine.trainer",
+    "__version__": "version",
+    **dict.fromkeys(("InputError", "RunError", "SampleError", "Stopped"), "errors"),
+    **dict.fromkeys(("Collect", "Job", "Mean", "Phase", "Sum", "Task"), "task"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(f"samestep.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,30 @@
+"""Settings of saving, and of starting from other weights."""
+
+from pathlib import PurePath
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from samestep.settings import AbsolutePath, PositiveCount, Settings
+from samestep.units import IntervalOrTime
+
+
+class CheckpointSettings(Settings):
+    every: IntervalOrTime = Field(default="10 minutes")
+    keep: PositiveCount = 3
+    keep_every: IntervalOrTime | None = None
+
+
+class InitSettings(Settings):
+    path: AbsolutePath
+    """A run folder, a safetensors file or a `.pth` file."""
+    prefix: str = ""
+    """Take only the file's keys that start with this, and cut it off."""
+    into: str = ""
+    """Put this before each key: the submodule of the task that is loaded."""
+    strict: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_path(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str | PurePath) else given

@@ -1,0 +1,124 @@
+"""Weights from a run, a safetensors file or a `.pth` file. Nothing is ever unpickled."""
+
+import os
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from samestep.checkpoint import tensor_file
+from samestep.checkpoint.settings import InitSettings
+from samestep.checkpoint.store import MODEL, CheckpointStore
+from samestep.errors import InputError, abridge
+
+# Where training scripts put the weights among other things, in order of preference.
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "params_ema", "params", "net")
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+
+
+def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A state dict from a run folder (its last weights), a checkpoint folder, a safetensors file or a `.pth` file."""
+    file = Path(path).expanduser()
+    if file.is_dir():
+        file = _weights_in(file)
+    try:
+        with file.open("rb") as stream:
+            is_safetensors = stream.read(9)[8:] == b"{"
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {file}: {error.strerror}.") from None
+    if not is_safetensors and file.suffix != ".safetensors":
+        return _load_torch_file(file)
+    try:
+        return dict(tensor_file.read_file(file).decode())
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is not a whole safetensors file ({error}). Copy or download it again.") from None
+
+
+def _weights_in(folder: Path) -> Path:
+    checkpoint, _ = CheckpointStore(folder / "checkpoints").newest()
+    if checkpoint is not None:
+        return checkpoint.folder / MODEL
+    if not (folder / MODEL).is_file():
+        raise InputError(f"{folder} holds no weights: it has neither {MODEL} nor a whole checkpoint.")
+    return folder / MODEL
+
+
+def _load_torch_file(file: Path) -> dict[str, Any]:
+    try:
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{file} holds a pickled {needed[1]}, and loading that could run any code. "
+                "Where you trust it, load it once and save only its tensors: torch.save(model.state_dict(), path)."
+            ) from None
+        raise InputError(f"{file} is neither a safetensors file nor a PyTorch file of tensors.") from None
+    except (RuntimeError, EOFError, ValueError, KeyError, IndexError, OSError, zipfile.BadZipFile):
+        raise InputError(f"{file} is neither a safetensors file nor a whole PyTorch file.") from None
+    if isinstance(content, Mapping):
+        content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)
+    if not isinstance(content, Mapping) or not any(isinstance(value, Tensor) for value in content.values()):
+        keys = f" Its keys are {abridge(content)}." if isinstance(content, Mapping) else ""
+        raise InputError(f"{file} holds no state dict.{keys}")
+    weights = {str(key): value for key, value in content.items()}
+    for prefix in _WRAPPER_PREFIXES:
+        if all(key.startswith(prefix) for key in weights):
+            weights = {key.removeprefix(prefix): value for key, value in weights.items()}
+    return weights
+
+
+@dataclass(frozen=True)
+class Match:
+    loaded: dict[str, Any]
+    missing: list[str]
+    unused: list[str]
+    other_shape: list[str]
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.missing or self.unused or self.other_shape)
+
+    def leftovers(self) -> str:
+        kinds = {"not in the file": self.missing, "not in the task": self.unused, "of another shape": self.other_shape}
+        return "".join(f"\n  {len(names)} {kind}: {abridge(names)}" for kind, names in kinds.items() if names)
+
+
+def match_weights(module: nn.Module, weights: Mapping[str, Any]) -> Match:
+    own = module.state_dict(keep_vars=True)
+    loaded, other_shape = {}, []
+    for name in (name for name in own if name in weights):
+        mine, theirs = own[name], weights[name]
+        is_fixed = isinstance(mine, Tensor) and not is_lazy(mine) and not name.endswith("_extra_state")
+        if is_fixed and getattr(theirs, "shape", None) != mine.shape:
+            other_shape.append(f"{name} ({tuple(getattr(theirs, 'shape', ()))} in place of {tuple(mine.shape)})")
+        else:
+            loaded[name] = theirs
+    covered = {id(own[name]) for name in loaded}  # a tied weight may be stored under one of its names
+    missing = [name for name in own if name not in weights and id(own[name]) not in covered]
+    return Match(loaded, missing, [name for name in weights if name not in own], other_shape)
+
+
+def start_from(task: nn.Module, settings: InitSettings) -> Match:
+    prefix, into = (f"{text.removesuffix('.')}." if text else "" for text in (settings.prefix, settings.into))
+    stored = load_weights(settings.path)
+    match = match_weights(task, {into + k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)})
+    if into:
+        match = Match(match.loaded, [n for n in match.missing if n.startswith(into)], match.unused, match.other_shape)
+    if not match.loaded:
+        raise InputError(
+            f"init_from: no weight in {settings.path} fits the task. Its keys are {abridge(stored, 3)}; "
+            f"the task's are {abridge(task.state_dict(keep_vars=True), 3)}.\n"
+            "Set init_from.prefix to what to cut from the file's keys, and init_from.into to what to put before them."
+        )
+    if settings.strict and not match.is_exact:
+        raise InputError(f"init_from.strict: {settings.path} does not fit the task exactly.{match.leftovers()}")
+    task.load_state_dict({**task.state_dict(keep_vars=True), **match.loaded})
+    return match

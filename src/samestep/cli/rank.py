@@ -1,0 +1,93 @@
+"""What each process of `samestep train` does: build the job from its recipe, train it, and say how that ended."""
+
+import importlib
+import logging
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samestep.checkpoint.lock import FolderLock
+from samestep.config.recipe import check_options, import_recipe
+from samestep.engine.kernels import kernel_settings
+from samestep.engine.run_folder import RunFolder
+from samestep.engine.session import Plan
+from samestep.engine.setup import choose_resources
+from samestep.engine.trainer import Trainer
+from samestep.errors import FAILED, FINISHED, STOPPED, InputError, Stopped, describe, exit_status
+from samestep.parallel.world import World, connect, told_elsewhere
+from samestep.processes import STOP_SIGNALS, Member
+from samestep.randomness import seed_for_build
+from samestep.report import machine
+from samestep.report.console import print_error, show_messages
+from samestep.report.json_lines import read_records
+from samestep.task import Job
+
+if TYPE_CHECKING:
+    from samestep.cli.train import TrainCommand
+
+
+def import_ahead() -> None:
+    """Every optimiser imports this when it is made, which takes seconds. Forked ranks can share the work."""
+    importlib.import_module("torch._dynamo")
+
+
+def run_rank(command: "TrainCommand", member: Member) -> int:
+    logging.getLogger("samestep").handlers.clear()  # the launcher's, if this process was forked from it
+    show_messages(member.rank == 0)
+    try:
+        world = connect(member, command.config.device)
+        with world.watchdog.watching(command.config.timeout.seconds):
+            trainer = Trainer._for_command(_build(command, world), member)
+            return FINISHED if trainer.fit(stop_at=command.stop_at)["status"] == "finished" else STOPPED
+    except Stopped:
+        return STOPPED
+    except SystemExit as leaving:
+        print_error(f"The task's code ended rank {member.rank} with sys.exit({leaving.code!r}) before the run's end.")
+        return FAILED
+    except Exception as error:
+        if not told_elsewhere(error):
+            print_error(describe(error))
+        return exit_status(error)
+    finally:
+        for number in STOP_SIGNALS:  # the outcome stands; a late signal must not replace the status
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _build(command: "TrainCommand", world: World) -> Plan:
+    """One process on each host goes first, so that a recipe can download or prepare its data."""
+    config, plan = command.config.resolved(), None
+    threads = choose_resources(config, world)[1]
+    for goes_first in (True, False):
+        with world.together(), world.watchdog.excusing("building the job"):
+            if (world.member.local_rank == 0) == goes_first:
+                with kernel_settings(threads, False, world.device):
+                    plan = _call_recipe(command)
+    assert plan is not None
+    return plan
+
+
+def _call_recipe(command: "TrainCommand") -> Plan:
+    recipe = command.config.recipe or ""
+    seed_for_build(command.config.seed)  # a module may draw its data as it is imported
+    function = import_recipe(recipe, command.draft)
+    arguments, record = check_options(function, command.draft)
+    seed_for_build(command.config.seed)
+    job = function(**arguments)
+    if not isinstance(job, Job):
+        raise InputError(f"The recipe {recipe} must return a samestep.Job, not {type(job).__name__}.")
+    config = command.config.model_copy(update={"options": record})
+    flags = (command.accept_changes, command.reset_optimizer)
+    return Plan(job, config, RunFolder(command.folder), command.started, *flags, frozenset(record.keys() - arguments))
+
+
+def record_death(path: Path, reason: str) -> None:
+    """For the launcher, when the rank that writes the summary was killed."""
+    folder, lock = RunFolder(path), FolderLock(path)
+    if folder.events.exists() and not folder.summary.exists():
+        lock.acquire()
+        try:
+            steps = [line.get("step", 0) for line in read_records(folder.metrics)] or [0]
+            facts = {"val": {}, "best": None, "versions": machine.versions(), "hardware": {}}
+            folder.write_summary({"status": "failed", "step": steps[-1], "reason": reason, **facts})
+        finally:
+            lock.release()

@@ -1,0 +1,145 @@
+"""Starting and watching the processes of one host.
+
+torchelastic starts them. Its agent is not used, because it would restart after any status but 0, turn 75 into 1,
+and kill ranks that are still saving.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import datetime
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
+
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from samestep.errors import BAD_INPUT, FAILED, FINISHED, STOPPED
+from samestep.processes import Member, die_with_parent, release_stop_signals, stop_request, stop_signals_held
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+# After one rank has failed, the others have this long to finish a save and say why; less once the cause is told.
+_GRACE_SECONDS = 60.0
+_GRACE_ONCE_TOLD_SECONDS = 3.0
+
+RankMain = Callable[[Member], int]
+OnDeath = Callable[[dist.Store, int, int], bool]
+"""Given the store, and the rank and exit code of the first to fail, says whether the cause has been told."""
+
+
+def launch(main: RankMain, processes: int, max_restarts: int, on_death: OnDeath) -> int:
+    """Returns the job's exit status."""
+    job_id = uuid.uuid4().hex
+    for attempt in range(max_restarts + 1):
+        status = _attempt(main, processes, job_id, on_death)
+        if status != FAILED or stop_request.signal_name or attempt == max_restarts:
+            break
+        logger.warning("Restarting from the last checkpoint (restart %d of %d).", attempt + 1, max_restarts)
+    return status
+
+
+def _attempt(main: RankMain, processes: int, job_id: str, on_death: OnDeath) -> int:
+    # The port is held from the moment it is chosen, so that two jobs cannot pick the same.
+    listener = socket.create_server(("127.0.0.1", 0), backlog=max(128, 4 * processes))
+    port = listener.getsockname()[1]
+    first = Member(
+        0, processes, 0, processes, port=port, hosts_store=False, job_id=job_id, supervised=True, launcher="local"
+    )
+    members = [dataclasses.replace(first, rank=rank, local_rank=rank) for rank in range(processes)]
+    with tempfile.TemporaryDirectory(prefix="samestep-") as log_folder:
+        ranks = _start(main, members, listener, log_folder)
+    try:
+        # Only now, so that its threads did not exist at the fork. The ranks' connections have waited in the backlog.
+        server = dist.TCPStore(
+            "127.0.0.1",
+            port,
+            None,
+            True,
+            datetime.timedelta(seconds=30),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+        store = dist.PrefixStore(f"samestep/{first.attempt}", server)
+        return _watch(ranks, lambda rank, code: on_death(store, rank, code))
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def _start(main: RankMain, members: list[Member], listener: socket.socket, log_folder: str) -> list[BaseProcess]:
+    forks = sys.platform == "linux"  # a forked rank need not import PyTorch again
+    sys.stdout.flush()
+    with stop_signals_held():
+        context = start_processes(
+            name="samestep",
+            entrypoint=_rank_main,
+            args={m.local_rank: (main, m, os.getpid(), listener if forks else None) for m in members},
+            envs={member.local_rank: _environment(member) for member in members},
+            logs_specs=DefaultLogsSpecs(log_dir=log_folder),
+            start_method="fork" if forks else "spawn",
+        )
+        stop_request.install()  # torchelastic has put in handlers of its own
+    children = {child.pid: child for child in multiprocessing.active_children()}
+    return [children[pid] for pid in context.pids().values() if pid in children]
+
+
+def _environment(member: Member) -> dict[str, str]:
+    """What torchrun would set, for user code that looks."""
+    values = {
+        "RANK": member.rank,
+        "WORLD_SIZE": member.size,
+        "LOCAL_RANK": member.local_rank,
+        "LOCAL_WORLD_SIZE": member.local_size,
+        "MASTER_ADDR": member.address,
+        "MASTER_PORT": member.port,
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _rank_main(main: RankMain, member: Member, launcher_pid: int, inherited: socket.socket | None) -> None:
+    die_with_parent(launcher_pid)
+    if inherited is not None:
+        inherited.close()
+    stop_request.install()
+    release_stop_signals()
+    atexit._clear()  # the launcher's
+    status = main(member)
+    # Not by returning: torchelastic would then hold the process, and report a status of its own.
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)
+
+
+def _watch(ranks: Sequence[BaseProcess], on_death: Callable[[int, int], bool]) -> int:
+    forwarded = False
+    deadline: float | None = None
+    while True:
+        statuses = [process.exitcode for process in ranks]
+        if stop_request.signal_name and not forwarded:
+            forwarded = True
+            # Always as SIGTERM: a terminal has sent the ranks its Ctrl-C too, and they must not count it twice.
+            for process in (process for process in ranks if process.exitcode is None and process.pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid or 0, signal.SIGTERM)
+        failed = [(rank, code) for rank, code in enumerate(statuses) if code and code != STOPPED]
+        if failed and deadline is None:
+            is_told = on_death(*min(failed, key=lambda pair: pair[1] in (FAILED, BAD_INPUT)))
+            deadline = time.monotonic() + (_GRACE_ONCE_TOLD_SECONDS if is_told else _GRACE_SECONDS)
+        if None not in statuses or (deadline is not None and time.monotonic() > deadline):
+            return next((agreed for agreed in (FINISHED, STOPPED, BAD_INPUT) if set(statuses) == {agreed}), FAILED)
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,62 @@
+"""What differs between a stored run's settings and the present ones, and whether the run can simply go on."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+# These do not alter the steps taken. The run's length is judged in steps, by the engine.
+_HARMLESS = (
+    "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
+    "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: Any
+    new: Any
+    alters_steps: bool = True
+
+    def __str__(self) -> str:
+        old, new = ("(not set)" if value is None else _short(value) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+
+def _short(value: Any) -> str:
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return text if len(text) <= 200 else text[:197] + "..."
+
+
+def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else str(name))
+    elif old != new:
+        yield key, old, new
+
+
+def compare_settings(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+    if "recipe" not in old or "recipe" not in new:
+        # A job built in Python has no recipe to compare.
+        old, new = ({k: v for k, v in side.items() if k not in ("recipe", "options")} for side in (old, new))
+    return [Change(key, a, b, _alters_steps(key, a, b, new)) for key, a, b in differences(old, new)]
+
+
+def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any]) -> bool:
+    if any(f"{key}.".startswith(f"{harmless}.") for harmless in _HARMLESS):
+        return False
+    if key == "threads":
+        return bool(config["bitwise"])
+    if key == "recipe":
+        (old_file, _, old_name), (new_file, _, new_name) = old.rpartition(":"), new.rpartition(":")
+        return not (old_file.endswith(".py") and new_file.endswith(".py") and old_name == new_name)
+    return not (key.startswith("options.") and _moved(old, new))
+
+
+def _moved(old: Any, new: Any) -> bool:
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(a == b or _moved(a, b) for a, b in zip(old, new, strict=True))
+    paths = isinstance(old, str) and isinstance(new, str) and "/" in old and "/" in new
+    return paths and os.path.exists(new)  # noqa: PTH110 (never raises)

@@ -1,0 +1,140 @@
+"""Finding a recipe's function, and checking `options` against its signature."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from samestep.config.check import explain
+from samestep.config.draft import Draft
+from samestep.config.presets import recipe_names
+from samestep.config.yaml_text import KeyPath
+from samestep.errors import InputError, suggest
+
+_FORMS = "a built-in name, my_task.py:build or package.module:function"
+
+
+def locate_recipe(recipe: str | None, draft: Draft) -> str:
+    """The recipe with its file's path made absolute. Imports nothing."""
+    place = draft.place(("recipe",))
+    if not recipe:
+        raise InputError(f"{place}: recipe: this is needed. It is {_FORMS}.")
+    if recipe in recipe_names():
+        return recipe
+    target, _, function = recipe.rpartition(":") if not recipe.endswith(".py") else (recipe, "", "build")
+    if not target or not function.isidentifier():
+        raise InputError(f"{place}: recipe: '{recipe}' is not {_FORMS}. {suggest(recipe, recipe_names())}")
+    if not target.endswith(".py"):
+        return recipe
+    file = draft.absolute(("recipe",), target)
+    if not file.is_file():
+        raise InputError(f"{place}: recipe: there is no file {file}. A path in a config is relative to that config.")
+    return f"{file}:{function}"
+
+
+def import_recipe(recipe: str, draft: Draft) -> Callable[..., Any]:
+    place = draft.place(("recipe",))
+    target, _, name = recipe.rpartition(":") if ":" in recipe else (f"samestep.recipes.{recipe}.recipe", "", "build")
+    if target.endswith(".py"):
+        module = _import_file(Path(target))
+    else:
+        sys.path.extend(folder for folder in (str(draft.folder), str(Path.cwd())) if folder not in sys.path)
+        try:
+            module = importlib.import_module(target)
+        except ModuleNotFoundError as error:
+            if not f"{target}.".startswith(f"{error.name}."):
+                raise  # the recipe was found; one of its own imports was not
+            raise InputError(f"{place}: recipe: no module '{target}' is installed, or beside the config.") from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise InputError(f"{place}: recipe: {target} has no function '{name}'. {suggest(name, own)}")
+    return function
+
+
+def _import_file(file: Path) -> ModuleType:
+    """As a script would be run: modules beside it can be imported, and workers can find its classes."""
+    if str(file.parent) not in sys.path:
+        sys.path.insert(0, str(file.parent))
+    name = file.stem
+    if (loaded := sys.modules.get(name)) is not None:
+        if getattr(loaded, "__file__", None) == str(file):
+            return loaded
+        name = f"samestep_recipe_{name}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def check_options(function: Callable[..., Any], draft: Draft) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments to call the recipe with, and the same as plain values with the defaults, for the record."""
+    given = dict(draft.values.get("options") or {})
+    parameters = inspect.signature(function).parameters.values()
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    types = {parameter.name: _declared_type(function, parameter) for parameter in named}
+    for name, declared in types.items():
+        # `options.data=2024` names a folder.
+        wants_text = bool({str, Path} & {declared, *typing.get_args(declared)})
+        if wants_text and type(given.get(name)) in (int, float) and not {int, float} & {*typing.get_args(declared)}:
+            given[name] = draft.overrides.get(("options", name), str(given[name]))
+    # Numbered fields with aliases, since an option may be called `json`, `copy` or `model_config`.
+    fields: dict[str, Any] = {
+        f"option_{number}": (types[p.name], Field(... if p.default is p.empty else None, alias=p.name))
+        for number, p in enumerate(named)
+    }
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    rules = ConfigDict(extra="allow" if takes_any else "forbid", arbitrary_types_allowed=True)
+    model = create_model("Options", __config__=rules, **fields)
+    try:
+        checked = model.model_validate(given)
+    except ValidationError as error:
+        raise explain(error, model, draft, under=("options",)) from None
+    values = {p.name: getattr(checked, key) for key, p in zip(fields, named, strict=True) if p.name in given}
+    arguments = {name: _absolute(value, ("options", name), draft) for name, value in {**given, **values}.items()}
+    record = {}
+    defaults = {p.name: p.default.resolve() if isinstance(p.default, Path) else p.default for p in named}
+    for name, value in (defaults | arguments).items():
+        try:
+            record[name] = to_jsonable_python(value, by_alias=True)
+        except PydanticSerializationError:
+            if name in given:
+                record[name] = given[name]
+    return arguments, record
+
+
+def _declared_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    declared = parameter.annotation
+    if declared is parameter.empty:
+        # Unannotated, only a switch is safe to infer: `scale=1` may well take 0.5.
+        return bool if isinstance(parameter.default, bool) else Any
+    if isinstance(declared, str):
+        holder = type("Holder", (), {"__annotations__": {"value": declared}})
+        try:
+            scope = getattr(inspect.unwrap(function), "__globals__", {})
+            declared = typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]
+        except NameError:  # imported for type checkers only
+            return Any
+    return declared | None if parameter.default is None else declared
+
+
+def _absolute(value: Any, path: KeyPath, draft: Draft) -> Any:
+    if isinstance(value, Path):
+        return draft.absolute(path, value)
+    if isinstance(value, list):
+        return [_absolute(item, (*path, position), draft) for position, item in enumerate(value)]
+    name = str(path[-1])
+    if isinstance(value, str) and value and (name == "data" or name.endswith(("_data", "_dir", "_path", "_file"))):
+        candidate = draft.absolute(path, value) if "\0" not in value else None
+        return str(candidate) if candidate and os.path.exists(candidate) else value  # noqa: PTH110 (never raises)
+    return value

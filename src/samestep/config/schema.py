@@ -1,0 +1,156 @@
+"""Every setting of a run, with its type and default."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import to_jsonable_python
+
+from samestep.checkpoint.settings import CheckpointSettings, InitSettings
+from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
+from samestep.report.settings import LogSettings
+from samestep.settings import Count, NonNegative, Number, PositiveCount, SettingError, Settings, Share
+from samestep.units import Interval, Length, Time
+
+LARGEST_DEFAULT_MICRO_BATCH = 32
+
+
+def default_micro_batch_size(batch_size: int) -> int:
+    return math.ceil(batch_size / math.ceil(batch_size / LARGEST_DEFAULT_MICRO_BATCH))
+
+
+class EvalRule(Settings):
+    every: Interval
+    after: Length = Field(default=0)
+
+
+def _as_rules(given: Any) -> Any:
+    if given is None:
+        return []
+    return given if isinstance(given, list | tuple) else [given if isinstance(given, dict) else {"every": given}]
+
+
+class EvalSettings(Settings):
+    every: Annotated[list[EvalRule], BeforeValidator(_as_rules)] = Field(default="1 epoch")
+    monitor: str | None = None
+    mode: Literal["min", "max"] | None = None
+    batch_size: PositiveCount | None = None
+    weights: Literal["live", "ema"] = "live"
+    patience: PositiveCount | None = None
+    min_delta: NonNegative = 0.0
+    target: Number | None = None
+
+    @property
+    def monitored(self) -> str:
+        return self.monitor or "loss"
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.mode == "min" if self.mode else "loss" in self.monitored
+
+    @property
+    def needs_monitor(self) -> bool:
+        return any(value is not None for value in (self.monitor, self.patience, self.target))
+
+
+class Config(Settings):
+    recipe: str | None = None
+    options: dict[str, Any] = {}
+    seed: Annotated[Count, Field(lt=2**32)] = 0
+    epochs: PositiveCount | None = None
+    steps: PositiveCount | None = None
+    batch_size: PositiveCount = 32
+    micro_batch_size: PositiveCount | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    bitwise: bool = False
+    optimizer: OptimizerSettings = Field(default_factory=dict)
+    schedule: ScheduleSettings = Field(default_factory=dict)
+    phases: dict[str, PhaseSettings] = {}
+    ema: EmaSettings | None = None
+    init_from: InitSettings | None = None
+    eval: EvalSettings = Field(default_factory=dict)
+    checkpoint: CheckpointSettings = Field(default_factory=dict)
+    log: LogSettings = Field(default_factory=dict)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    workers: Count | None = None
+    threads: PositiveCount | None = None
+    bad_samples: Literal["stop", "skip"] = "stop"
+    max_bad_share: Share = 0.01
+    time_limit: Time | None = None
+    timeout: Time = Field(default="30 minutes")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_meant(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        # A key with nothing after it means the default.
+        given = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
+        if isinstance(given.get("ema"), bool):
+            given["ema"] = {} if given["ema"] else None
+        if isinstance(given.get("phases"), dict):
+            given["phases"] = {name: _inherit(own, given) for name, own in given["phases"].items()}
+        return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise SettingError("steps", "the run's length is given twice. Keep either 'epochs' or 'steps'")
+        if self.eval.weights == "ema" and self.ema is None:
+            raise SettingError("eval.weights", "there is no average to evaluate. Add 'ema: {decay: 0.999}'")
+        return self
+
+    @property
+    def micro_batch_sizes(self) -> list[int]:
+        """How each batch is cut: full parts and a short last one, or evenly at the default size."""
+        default = default_micro_batch_size(self.batch_size)
+        largest = min(self.micro_batch_size or default, self.batch_size)
+        parts = math.ceil(self.batch_size / largest)
+        if largest == default:
+            size, larger = divmod(self.batch_size, parts)
+            return [size + 1] * larger + [size] * (parts - larger)
+        return [largest] * (parts - 1) + [self.batch_size - largest * (parts - 1)]
+
+    def resolved(self, earlier: dict[str, Any] | None = None) -> "Config":
+        """With the defaults that follow from other settings filled in. A resumed run keeps its `earlier` ones."""
+        earlier = earlier or {}
+        update: dict[str, Any] = {}
+        if self.epochs is None and self.steps is None:
+            update["epochs"] = 1
+        if self.micro_batch_size is None:
+            kept = earlier.get("micro_batch_size") if earlier.get("batch_size") == self.batch_size else None
+            update["micro_batch_size"] = kept or default_micro_batch_size(self.batch_size)
+        if self.bitwise and self.threads is None:
+            update["threads"] = (earlier.get("threads") if earlier.get("bitwise") else None) or 1
+        update["eval"] = self.eval.model_copy(
+            update={
+                "mode": "min" if self.eval.lower_is_better else "max",
+                "batch_size": self.eval.batch_size or update.get("micro_batch_size", self.micro_batch_size),
+            }
+        )
+        return self.model_copy(update=update)
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON and YAML hold it. Read back, it gives an equal config."""
+        values = self.model_dump(mode="json", exclude_none=True, exclude={"options"})
+        rules = values["eval"]["every"]
+        if len(rules) == 1 and not self.eval.every[0].after.amount:
+            values["eval"]["every"] = rules[0]["every"]
+        head = {"recipe": values.pop("recipe"), "options": to_jsonable_python(self.options)} if self.recipe else {}
+        return {**head, **values}
+
+
+def _inherit(own: Any, config: dict[str, Any]) -> Any:
+    """A phase's optimiser and schedule start from the run's, unless they name another kind."""
+    if not isinstance(own, dict):
+        return own
+    merged = dict(own)
+    for section, default_name in (("optimizer", "adamw"), ("schedule", "constant")):
+        base = config.get(section) or {}
+        base = {"name": base} if isinstance(base, str) else base
+        mine = own.get(section)
+        if isinstance(mine, dict) and isinstance(base, dict):
+            base_name = str(base.get("name", default_name)).lower()
+            if str(mine.get("name", base_name)).lower() == base_name:
+                merged[section] = {**base, **mine}
+    return merged

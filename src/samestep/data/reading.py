@@ -1,0 +1,131 @@
+"""Reading one batch from a data set, and what becomes of a sample that cannot be read."""
+
+import os
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from samestep.data.batches import collate
+from samestep.errors import InputError, RunError, SampleError, describe
+from samestep.randomness import derive, seed_generators
+
+_MOST_REPLACEMENTS = 200
+# What damaged data raises. Anything else is more likely a fault in the code, and keeps its traceback.
+_DATA_FAULTS = (SampleError, OSError, EOFError, ValueError, RuntimeError)
+
+
+class Request(NamedTuple):
+    key: tuple[int | str, ...]
+    """Where in the run the batch stands; it seeds the reading."""
+    indices: list[int]
+
+
+class BadSample(NamedTuple):
+    dataset: str
+    number: int
+    file: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.dataset} sample {self.number}" + (f" ({self.file})" if self.file else "") + f": {self.reason}"
+
+
+class Loaded(NamedTuple):
+    batch: Any
+    indices: list[int]
+    """The samples that it really holds."""
+    bad: list[BadSample]
+    failure: Exception | None = None
+
+
+@dataclass
+class BatchReader:
+    """Runs in the training process or in a loader worker, with the same result."""
+
+    dataset: Any
+    name: str
+    collate: Callable[[list[Any]], Any] | None
+    seed: int
+    skip_bad: bool
+    replace_bad: bool
+    """Training keeps its batch size; validation leaves the sample out."""
+
+    def __getitem__(self, request: Request) -> Loaded:
+        try:
+            return self.read(request)
+        except Exception as error:
+            if torch.utils.data.get_worker_info() is None:
+                raise
+            # As text: the loader would bury an expected error in its traceback, and not every exception pickles.
+            return Loaded(None, [], [], (InputError if isinstance(error, InputError) else RunError)(describe(error)))
+
+    def read(self, request: Request) -> Loaded:
+        samples, indices, bad = self._read_at_once(request) or self._read_one_by_one(request)
+        return Loaded((self.collate or collate)(samples) if indices else None, indices, bad)
+
+    def _read_at_once(self, request: Request) -> tuple[list[Any], list[int], list[BadSample]] | None:
+        if not getattr(self.dataset, "__getitems__", None):
+            return None
+        seed_generators(self.seed, *request.key)
+        try:
+            return self.dataset.__getitems__(request.indices), request.indices, []
+        except Exception:
+            return None  # read again one by one, to learn which sample it was
+
+    def _read_one_by_one(self, request: Request) -> tuple[list[Any], list[int], list[BadSample]]:
+        seed_generators(self.seed, *request.key)
+        samples, indices, bad = [], [], []
+        for place, index in enumerate(request.indices):
+            attempt = 0
+            while True:
+                try:
+                    samples.append(self.dataset[index])
+                    indices.append(index)
+                    break
+                except (InputError, MemoryError):
+                    raise
+                except Exception as error:
+                    if not self.skip_bad:
+                        raise self._stop(index, error) from None
+                    bad.append(self._note(index, error))
+                if not self.replace_bad:
+                    break
+                attempt += 1
+                if attempt == _MOST_REPLACEMENTS:
+                    raise RunError(
+                        f"{attempt} samples in a row cannot be read, too many for bad_samples=skip: {bad[-1]}"
+                    )
+                index = derive(self.seed, *request.key, "replace", place, attempt)[0] % len(self.dataset)
+        return samples, indices, bad
+
+    def _note(self, index: int, error: Exception) -> BadSample:
+        reason = error.reason if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
+        named = error.filename if isinstance(error, SampleError | OSError) else None
+        return BadSample(self.name, index, str(named) if named else _file_of(self.dataset, index), reason)
+
+    def _stop(self, index: int, error: Exception) -> RunError:
+        text = f"Cannot read {self._note(index, error)}\n"
+        if not isinstance(error, _DATA_FAULTS):
+            text += "".join(traceback.format_exception(error))
+        elif not isinstance(error, SampleError):
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if "site-packages" not in frame.filename and frame.filename != __file__]
+            text += "Raised at {0.filename}, line {0.lineno}.\n".format((own or frames)[-1])
+        return RunError(text + "Mend the sample, or set bad_samples=skip to train without it.")
+
+
+def _file_of(dataset: Any, index: int) -> str | None:
+    """Data sets of files mostly keep their list under one of these names."""
+    if isinstance(dataset, torch.utils.data.Subset):
+        return _file_of(dataset.dataset, int(dataset.indices[index]))
+    for name in ("samples", "files", "paths"):
+        listing = getattr(dataset, name, None)
+        if isinstance(listing, list | tuple) and len(listing) == len(dataset):
+            entry = listing[index]
+            entry = entry[0] if isinstance(entry, tuple | list) and entry else entry
+            if isinstance(entry, os.PathLike) or (isinstance(entry, str) and os.sep in entry and len(entry) < 4096):
+                return str(entry)
+    return None

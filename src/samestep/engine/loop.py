@@ -1,0 +1,147 @@
+"""The training loop."""
+
+import logging
+import time
+from collections.abc import Generator
+from typing import Any
+
+from samestep.checkpoint import store
+from samestep.engine.agreement import Agreement
+from samestep.engine.checks import check_monitor
+from samestep.engine.evaluation import Evaluator
+from samestep.engine.ledger import Ledger
+from samestep.engine.pace import Pace
+from samestep.engine.recorder import Recorder
+from samestep.engine.resume import describe_run
+from samestep.engine.state import RunState
+from samestep.engine.step import Stepper
+from samestep.engine.timetable import Timetable
+from samestep.report import machine
+from samestep.report.console import Display, format_number
+
+logger = logging.getLogger(__name__)
+
+_SPEED_EVENT_SECONDS = 10.0
+
+
+class Loop:
+    """Every process runs the same loop, and each of these methods is a collective."""
+
+    def __init__(self, state: RunState, recorder: Recorder, display: Display, started: float) -> None:
+        self._state, self._recorder, self._display = state, recorder, display
+        self._setup, self._world, self._progress = state.setup, state.setup.world, state.progress
+        self._agreement = Agreement(self._world, self._setup.config, started)
+        self._timetable = Timetable(self._setup, self._agreement)
+        self._ledger = Ledger(self._setup, self._progress, [r.phase.name for r in state.runners], recorder.event)
+        self._stepper = Stepper(state, self._agreement, self._ledger, recorder)
+        self._evaluator = Evaluator(state)
+        self._pace = Pace(self._setup, self._progress)
+        self._next_speed_event = 0.0
+        self._spare_next_save = False
+        self.stop_reason: str | None = None
+        """Set if a signal or the time limit has ended the loop."""
+
+    def run(self, stop_at: int | None) -> Generator[int, None, dict[str, Any]]:
+        """Yields each step that is not the last, and returns the summary."""
+        progress, first_step = self._progress, self._progress.step
+        with self._stepper.running():
+            self._agreement.confer()
+            while True:
+                took_step = progress.step > first_step
+                if took_step and (self._timetable.is_due("log", progress.step) or self._is_over()):
+                    self._log()
+                if self._timetable.evaluates_at(progress.step):  # also on resuming, if a stop had cut it short
+                    self._evaluate()
+                self._spare_next_save |= took_step and self._timetable.is_due("spare", progress.step)
+                if self._is_over() or self._agreement.stop_reason or (stop_at is not None and progress.step >= stop_at):
+                    break
+                if took_step:
+                    if self._timetable.is_due("save", progress.step) or self._spare_next_save:
+                        self._save(in_background=True)
+                    self._world.watchdog.excused = True
+                    yield progress.step
+                    self._world.watchdog.excused = False
+                self._stepper.take_step()
+                if self._pace.refresh_is_due():
+                    self._display.move_bar(self._pace.position(self._ledger.latest_loss))
+        return self.end("stop_at")
+
+    def end(self, own_reason: str) -> dict[str, Any]:
+        """Finish the run if it is over, or else leave it ready to be resumed."""
+        progress, recorder = self._progress, self._recorder
+        if self._is_over():
+            if progress.logged_step < progress.step:
+                self._log()
+            self._evaluate()
+        is_finished = self._is_over() and not self._awaits_evaluation()
+        self.stop_reason = None if is_finished else self._agreement.stop_reason
+        self._save(in_background=False)
+        recorder.weights(store.MODEL, self._state.weights("live"), in_background=False)
+        if self._state.ema is not None:
+            recorder.weights(store.EMA, self._state.weights("ema"), in_background=False)
+        self._world.raise_failures()
+        if is_finished:
+            summary = recorder.summary("finished", progress, progress.early_end(self._setup.config.eval))
+        else:
+            summary = recorder.summary("interrupted", progress, self.stop_reason or own_reason)
+        recorder.conclude(summary)
+        self._world.raise_failures()
+        return self._world.broadcast(summary)
+
+    def _is_over(self) -> bool:
+        progress = self._progress
+        return progress.step >= self._setup.size.total_steps or progress.early_end(self._setup.config.eval) is not None
+
+    def _awaits_evaluation(self) -> bool:
+        return bool(self._setup.job._val_sets) and self._progress.evaluated_step < self._progress.step
+
+    def _log(self) -> None:
+        values = self._ledger.take_train_values()
+        self._recorder.metrics("train", self._progress, values)
+        position = self._pace.position(values["loss"])
+        is_last = self._is_over()
+        self._display.train_line(position, values, is_last=is_last)
+        if is_last or time.monotonic() >= self._next_speed_event:
+            self._next_speed_event = time.monotonic() + _SPEED_EVENT_SECONDS
+            speed = {"samples_per_second": round(position.samples_per_second, 2)}
+            self._recorder.event("speed", self._progress.step, **speed, **machine.peak_memory(self._world.device))
+
+    def _evaluate(self) -> None:
+        progress, settings = self._progress, self._setup.config.eval
+        if not self._awaits_evaluation() or self._agreement.stop_reason:
+            return
+        self._ledger.read_records()
+        self._display.move_bar(self._pace.position(None), "evaluating")
+        self._recorder.tell_observer("evaluating", progress.step)
+        if (evaluation := self._evaluator.run(self._agreement)) is None:
+            return
+        self._ledger.note_bad_samples(evaluation.bad_samples, evaluation.lengths, progress.step)
+        with self._world.together():
+            check_monitor(settings, evaluation, progress.step)
+        is_best = progress.note_evaluation(evaluation.values, settings)
+        self._recorder.metrics("val", progress, evaluation.values)
+        self._recorder.media(evaluation.media, "val", progress.step)
+        if is_best:
+            self._recorder.weights(store.BEST, self._state.weights(settings.weights), in_background=True)
+        epoch = format_number(round(progress.step / self._setup.size.steps_per_epoch, 2))
+        title = (
+            f"Evaluation at step {progress.step} (epoch {epoch}){', averaged weights' * (settings.weights == 'ema')}"
+        )
+        self._display.evaluation(title, evaluation.values, settings.monitored if is_best else None)
+
+    def _save(self, *, in_background: bool) -> None:
+        self._world.watchdog.beat("saving")
+        unlogged_sums = self._ledger.all_unlogged_sums()
+        if in_background and self._progress.skips_in_a_row:
+            return  # these weights may be what is wrong, and must not push the good checkpoints out
+        parts = None
+        with self._world.together():
+            if self._recorder.is_writer:
+                self._state.check_weights_are_finite()
+                about = {"events_offset": self._recorder.events_offset(), "job_id": self._world.member.job_id}
+                parts = self._state.encode(unlogged_sums, describe_run(self._setup) | about)
+        if parts is not None:
+            self._recorder.checkpoint(
+                self._progress.step, parts, spared=self._spare_next_save, in_background=in_background
+            )
+        self._spare_next_save = False

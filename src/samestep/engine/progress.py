@@ -1,0 +1,58 @@
+"""All of a run's state that is not in the task or an optimiser."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from samestep.config.schema import EvalSettings
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    samples_seen: int = 0
+    logged_step: int = 0
+    """The step of the last train line."""
+    evaluated_step: int = -1
+    last_val: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] | None = None
+    """Its step, monitor and value."""
+    patience_mark: float | None = None
+    """The score that must be beaten by `min_delta`."""
+    evaluations_without_gain: int = 0
+    bad_samples: dict[str, list[int]] = field(default_factory=dict)
+    skips_in_a_row: dict[str, int] = field(default_factory=dict)
+    skipped_updates: int = 0
+    unlogged_sums: dict[int, dict[str, list[float]]] = field(default_factory=dict)
+    """For each position in the batch, each value's weighted sum and its weight. A process holds its own positions."""
+    latest_values: dict[str, float] = field(default_factory=dict)
+    """Logged as they last stood: the rates and loss scales."""
+
+    def note_evaluation(self, values: dict[str, Any], settings: EvalSettings) -> bool:
+        """Returns whether this is the best so far."""
+        self.evaluated_step, self.last_val = self.step, values
+        if (score := values.get(settings.monitored)) is None:
+            return False
+        sign = -1 if settings.lower_is_better else 1
+        is_number = math.isfinite(score)
+        if is_number and (self.patience_mark is None or sign * (score - self.patience_mark) > settings.min_delta):
+            self.patience_mark, self.evaluations_without_gain = score, 0
+        else:
+            self.evaluations_without_gain += 1
+        is_best = is_number and (self.best is None or sign * (score - self.best["value"]) > 0)
+        if is_best:
+            self.best = {"step": self.step, "monitor": settings.monitored, "value": score}
+        return is_best
+
+    def forget_best(self) -> None:
+        self.best, self.patience_mark, self.evaluations_without_gain = None, None, 0
+
+    def early_end(self, settings: EvalSettings) -> str | None:
+        """Why the run is over before its last step, if it is."""
+        if settings.target is not None and self.best is not None:
+            margin = self.best["value"] - settings.target
+            if (-margin if settings.lower_is_better else margin) >= 0:
+                return f"{settings.monitored} reached its target of {settings.target:g}"
+        if settings.patience is not None and self.evaluations_without_gain >= settings.patience:
+            return f"early stopping, as {settings.monitored} has not improved in {settings.patience} evaluation(s)"
+        return None

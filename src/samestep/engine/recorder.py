@@ -1,0 +1,193 @@
+"""Writing to the run folder. One process does it; on the others these methods do nothing.
+
+A failure to write is held, and raised on all processes when they next agree.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Concatenate, ParamSpec
+
+from samestep.checkpoint import files, store
+from samestep.checkpoint.background import BackgroundWriter
+from samestep.checkpoint.encoding import Encoded, snapshot
+from samestep.checkpoint.tensor_file import file_chunks
+from samestep.engine.media import Items
+from samestep.engine.progress import Progress
+from samestep.engine.resume import Found
+from samestep.engine.run_folder import RunFolder
+from samestep.engine.setup import Setup
+from samestep.report import machine
+from samestep.report.json_lines import JsonLines
+from samestep.report.media import folder_name
+
+P = ParamSpec("P")
+
+# A replay of the steps after a checkpoint logs these again. Other events are the run's history, and stay.
+_REPLAYED_EVENTS = ("skipped_step", "skipped_sample", "loss_scale")
+
+
+def _writes(method: Callable[Concatenate["Recorder", P], None]) -> Callable[Concatenate["Recorder", P], None]:
+    @functools.wraps(method)
+    def guarded(self: "Recorder", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if self.is_writer:
+            try:
+                with files.explaining(f"write to {self.folder.path}"):
+                    method(self, *args, **kwargs)
+            except Exception as error:
+                self._setup.world.hold_failure(error)
+
+    return guarded
+
+
+class Recorder:
+    def __init__(self, setup: Setup, folder: RunFolder, is_writer: bool) -> None:
+        self.folder = folder
+        self.is_writer = is_writer
+        self.last_checkpoint: store.Checkpoint | None = None
+        self._setup = setup
+        self._writer = BackgroundWriter(setup.world.hold_failure)
+        self._logs: dict[str, JsonLines] = {}
+
+    @contextlib.contextmanager
+    def recording(self, progress: Progress, found: Found) -> Iterator[None]:
+        try:
+            self._rewind(progress, found)
+            yield
+        finally:
+            self._writer.wait()
+            while self._logs:
+                self._logs.popitem()[1].close()
+
+    @_writes
+    def _rewind(self, progress: Progress, found: Found) -> None:
+        """Put the folder back as it was at the checkpoint, so that no line repeats."""
+        folder = self.folder
+        folder.write_config(self._setup.config.plain())
+        folder.summary.unlink(missing_ok=True)
+        if (
+            found.checkpoint is not None
+            and progress.best is not None
+            and store.BEST in found.checkpoint.manifest["files"]
+        ):
+            files.replace_file(folder.path / store.BEST, files.read_chunks(found.checkpoint.folder / store.BEST))
+        elif progress.best is None:
+            (folder.path / store.BEST).unlink(missing_ok=True)
+        folder.checkpoints.tidy(found.checkpoint, found.damaged)
+        self.last_checkpoint = found.checkpoint
+
+        def up_to(train_step: int) -> Callable[[dict[str, Any]], bool]:
+            last = {"train": train_step, "val": progress.evaluated_step}
+            return lambda line: (
+                isinstance(line.get("step"), int) and line["step"] <= last.get(line.get("split", ""), -1)
+            )
+
+        self._log("metrics").drop_tail(up_to(progress.logged_step))
+        if folder.histograms.exists():
+            self._log("histograms").drop_tail(up_to(progress.step - 1))
+        self._log("events").filter_tail(found.events_offset, lambda event: event.get("event") not in _REPLAYED_EVENTS)
+
+    def _log(self, name: str) -> JsonLines:
+        if name not in self._logs:
+            self._logs[name] = JsonLines(getattr(self.folder, name))
+        return self._logs[name]
+
+    def events_offset(self) -> int:
+        return self._logs["events"].size() if "events" in self._logs else 0
+
+    @_writes
+    def metrics(self, split: str, progress: Progress, values: Mapping[str, Any]) -> None:
+        axis = {"samples_seen": progress.samples_seen} if self._setup.config.log.axis == "samples" else {}
+        self._log("metrics").append({"step": progress.step, "split": split, **axis, **values})
+        self.tell_observer(split, progress.step, values=dict(values))
+
+    def tell_observer(self, kind: str, step: int, /, **details: Any) -> None:
+        if (observer := self._setup.job.observer) is not None and self._setup.world.is_first:
+            try:
+                observer({"event": kind, "step": step, **details})
+            except Exception as error:
+                self._setup.world.hold_failure(error)
+
+    @_writes
+    def event(self, kind: str, step: int, /, **details: Any) -> None:
+        self._log("events").append({"event": kind, "step": step, "time": round(time.time(), 3), **details})
+
+    @_writes
+    def media(self, items: Items, split: str, step: int) -> None:
+        for (kind, name), content in items.items():
+            if kind == "histogram":
+                self._log("histograms").append({"step": step, "split": split, "name": name, **content})
+            else:
+                folder = self.folder.images / folder_name(name)
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / f"step-{step:08d}.png").write_bytes(content)
+
+    @_writes
+    def weights(self, name: str, weights: Encoded, *, in_background: bool) -> None:
+        self._writer.wait()
+        copy = snapshot({name: weights})[name] if in_background else weights
+        path = self.folder.path / name
+
+        def write() -> None:
+            with files.explaining(f"write {path}"):
+                files.replace_file(path, file_chunks(copy, self._setup.job.metadata))
+
+        self._writer.start(write)
+        if not in_background:
+            self._writer.wait()
+
+    @_writes
+    def checkpoint(self, step: int, parts: dict[str, Encoded], *, spared: bool, in_background: bool) -> None:
+        started = time.monotonic()
+        self._writer.wait()  # first, so that there is never more than one copy
+        if in_background:
+            parts = snapshot(parts)
+        self._writer.start(functools.partial(self._save, step, parts, spared, time.monotonic() - started))
+        if not in_background:
+            self._writer.wait()
+
+    def _save(self, step: int, parts: dict[str, Encoded], spared: bool, held_seconds: float) -> None:
+        started = time.monotonic()
+        checkpoints, metadata = self.folder.checkpoints, self._setup.job.metadata
+        with files.explaining(f"save the checkpoint {checkpoints.path(step)}"):
+            for log in list(self._logs.values()):
+                log.flush()  # a checkpoint must not outlive the lines that lead up to it
+            contents: dict[str, files.Chunks] = {
+                name: file_chunks(part, metadata if name in (store.MODEL, store.EMA) else None)
+                for name, part in parts.items()
+            }
+            # A copy and not a link: damage to one checkpoint must not reach the others.
+            if (self.folder.path / store.BEST).is_file():
+                contents[store.BEST] = files.read_chunks(self.folder.path / store.BEST)
+            self.last_checkpoint = saved = checkpoints.save(step, contents, spared=spared)
+            size = sum(entry["bytes"] for entry in saved.manifest["files"].values())
+            seconds = {"held_seconds": round(held_seconds, 4), "write_seconds": round(time.monotonic() - started, 4)}
+            self.event("save", step, bytes=size, **seconds)
+            checkpoints.prune(self._setup.config.checkpoint.keep)
+
+    def wait(self) -> None:
+        self._writer.wait()
+
+    def summary(self, status: str, progress: Progress, reason: str | None) -> dict[str, Any]:
+        world = self._setup.world
+        resources = {"processes": world.size, "threads": self._setup.threads, "workers": self._setup.workers}
+        return {
+            "status": status,
+            "step": progress.step,
+            "total_steps": self._setup.size.total_steps,
+            "reason": reason,
+            "val": progress.last_val,
+            "best": progress.best,
+            "skipped_updates": progress.skipped_updates,
+            "skipped_samples": sum(map(len, progress.bad_samples.values())),
+            "versions": machine.versions(),
+            "hardware": machine.hardware(world.device) | resources,
+        }
+
+    @_writes
+    def conclude(self, summary: dict[str, Any]) -> None:
+        kind = {"finished": "finish", "interrupted": "stop", "failed": "failure"}[summary["status"]]
+        self.event(kind, summary["step"], reason=summary["reason"], **machine.peak_memory(self._setup.world.device))
+        self.folder.write_summary(summary)
+        self.tell_observer("end", summary["step"], summary=summary)

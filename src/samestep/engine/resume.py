@@ -1,0 +1,126 @@
+"""Finding the checkpoint to go on from, and judging whether the run that it belongs to is still the same."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.checkpoint import store
+from samestep.checkpoint.encoding import Encoded
+from samestep.config.changes import Change, compare_settings, differences
+from samestep.config.schema import Config
+from samestep.engine.run_folder import RunFolder
+from samestep.engine.setup import Setup
+from samestep.errors import InputError, RunError
+from samestep.optim.schedules import follows_run_length
+from samestep.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Found:
+    """What this process sees in the run folder."""
+
+    checkpoint: store.Checkpoint | None = None
+    damaged: dict[Path, str] = field(default_factory=dict)
+    events_offset: int = 0
+
+
+def find_checkpoint(folder: RunFolder) -> Found:
+    checkpoint, damaged = folder.checkpoints.newest()
+    if checkpoint is None and damaged:
+        problems = "".join(f"\n  {path.name}: {problem}" for path, problem in damaged.items())
+        raise RunError(
+            f"Every checkpoint in {folder.checkpoints.root} is damaged:{problems}\n"
+            "Nothing was changed. Restore one from a copy, or choose another --out to start again."
+        )
+    if checkpoint is None and (step := folder.last_saved_step()) is not None:
+        raise InputError(
+            f"The run in {folder.path} had been saved at step {step}, but its checkpoints are gone.\n"
+            "Nothing was changed. Restore them, or choose another --out (init_from can take this run's weights)."
+        )
+    for path, problem in damaged.items():
+        logger.warning("Passing over the damaged checkpoint %s: %s.", path, problem)
+    return Found(checkpoint, damaged)
+
+
+def share_checkpoint(world: World, checkpoint: store.Checkpoint | None, source: int) -> dict[str, Any]:
+    """A collective. One process reads, and the others need not see its files."""
+    parts: dict[str, Encoded] = {}
+    with world.together(), world.watchdog.excusing("reading the checkpoint"):
+        if world.rank == source and checkpoint is not None:
+            read = {name: checkpoint.read(name) for name in store.PARTS if name != store.BEST}
+            parts = {name: part for name, part in read.items() if part is not None}
+    outline = {
+        name: (part.structure, {key: (tensor.shape, tensor.dtype) for key, tensor in part.tensors.items()})
+        for name, part in parts.items()
+    }
+    outline = world.broadcast(outline, source)
+    if world.rank != source:
+        for name, (structure, layout) in outline.items():
+            parts[name] = Encoded(structure, {key: torch.empty(s, dtype=dtype) for key, (s, dtype) in layout.items()})
+    world.broadcast_tensors([tensor for part in parts.values() for tensor in part.tensors.values()], source)
+    return {name: part.decode() for name, part in parts.items()}
+
+
+def describe_run(setup: Setup) -> dict[str, Any]:
+    """What must be the same on every process, and what a resume is compared with."""
+    job = setup.job
+    val_samples = {name: len(dataset) for name, dataset in job._val_sets.items()}
+    return {
+        "config": setup.config.plain(),
+        "total_steps": setup.size.total_steps,
+        "data": {
+            "training samples": None if job.train is None else len(job.train),
+            "validation samples": val_samples.get("") if list(val_samples) == [""] else json.dumps(val_samples),
+            "metadata": json.loads(json.dumps(dict(job.metadata))),
+        },
+    }
+
+
+def judge_changes(
+    setup: Setup, stored: dict[str, Any], defaulted_options: frozenset[str], accept: bool
+) -> list[Change]:
+    now, step = describe_run(setup), stored["progress"]["step"]
+    # Read again, so that a setting which did not exist when the run was stored has its default.
+    earlier = Config.model_validate(stored["config"]).plain()
+    for name in defaulted_options - earlier.get("options", {}).keys():
+        earlier.get("options", {})[name] = now["config"]["options"][name]
+    changes = compare_settings(earlier, now["config"])
+    changes += [Change(*difference) for difference in differences(stored["data"], now["data"])]
+    old_total, new_total = stored["total_steps"], now["total_steps"]
+    if new_total < step:
+        raise InputError(
+            f"The run is at step {step}, past its new length of {new_total} steps. Make it that long at least."
+        )
+    if new_total != old_total:
+        changes.append(Change("length in steps", old_total, new_total, alters_steps=new_total < old_total))
+    serious = [change for change in changes if change.alters_steps]
+    if serious and not accept:
+        raise InputError(
+            f"This run was saved at step {step} with other settings or data, and going on would change its result:"
+            + "".join(f"\n  {change}" for change in serious)
+            + "\nUndo the changes, choose another --out, or go on with them by adding --accept-changes."
+        )
+    if changes:
+        logger.info("Changed since the checkpoint:%s", "".join(f"\n  {change}" for change in changes))
+    if new_total > old_total:
+        _explain_extension(setup.config, old_total, new_total)
+    return changes
+
+
+def _explain_extension(config: Config, old_total: int, new_total: int) -> None:
+    schedules = [config.schedule, *(phase.schedule for phase in config.phases.values() if phase.schedule)]
+    start = f"The run is extended from {old_total} to {new_total} steps."
+    if any(map(follows_run_length, schedules)):
+        logger.warning(
+            "%s Its schedule is stretched to the new length, so the rate jumps to the new curve, "
+            "and the result is not that of a run that was this long from the start.",
+            start,
+        )
+    else:
+        logger.info("%s Its schedule does not depend on the length, and simply goes on.", start)

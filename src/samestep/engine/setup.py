@@ -1,0 +1,71 @@
+"""What is fixed for a whole run, and shared by the parts of the engine."""
+
+import contextlib
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from samestep.cluster import resources
+from samestep.config.schema import Config
+from samestep.data.order import DataOrder
+from samestep.data.reading import BatchReader
+from samestep.errors import InputError
+from samestep.parallel.world import World
+from samestep.randomness import seed_generators
+from samestep.task import Job, Task
+from samestep.units import RunSize
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_FULL_PRECISION = contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    config: Config
+    world: World
+    order: DataOrder | None
+    """None for a job that is only evaluated."""
+    size: RunSize
+    workers: int
+    threads: int
+
+    @property
+    def task(self) -> Task:
+        return self.job.task
+
+    def seed(self, *position: int | str) -> None:
+        seed_generators(self.config.seed, *position, device=self.world.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _HALF_TYPES.get(self.config.precision)
+        return _FULL_PRECISION if dtype is None else torch.autocast(self.world.device.type, dtype)
+
+    def reader(self, dataset: Any, name: str, *, training: bool) -> BatchReader:
+        skip_bad = self.config.bad_samples == "skip"
+        return BatchReader(dataset, name, self.job.collate, self.config.seed, skip_bad, replace_bad=training)
+
+
+def choose_resources(config: Config, world: World) -> tuple[int, int]:
+    """Workers and threads."""
+    cores = resources.cores_for(world.member)
+    workers = config.workers
+    if workers is None:
+        workers = resources.choose_workers(cores, config.threads, world.device.type == "cpu")
+    return workers, config.threads or resources.choose_threads(cores, workers)
+
+
+def make_setup(job: Job, config: Config, world: World) -> Setup:
+    order, size = None, RunSize(config.batch_size, 1, 0)
+    if job.train is not None:
+        if (length := len(job.train)) < config.batch_size:
+            raise InputError(
+                f"batch_size is {config.batch_size}, but the training set has only {length} samples. "
+                f"Set batch_size to {length} or less."
+            )
+        order = DataOrder(length, config.micro_batch_sizes, config.seed)
+        total_steps = config.steps or (config.epochs or 1) * order.steps_per_epoch
+        size = RunSize(config.batch_size, order.steps_per_epoch, total_steps)
+    return Setup(job, config, world, order, size, *choose_resources(config, world))

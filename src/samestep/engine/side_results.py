@@ -1,0 +1,65 @@
+"""A loss's `sums` and `gather`, combined in micro-batch order for `after_update`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.data.batches import detached, on_cpu, to_device
+from samestep.errors import InputError
+from samestep.parallel import tree
+from samestep.parallel.exchange import Exchange, LocalSum
+from samestep.parallel.world import World
+from samestep.task import LossResult
+
+
+class SideResults:
+    def __init__(self) -> None:
+        self._sums: dict[int, dict[str, Tensor]] = {}
+        self._gathered: list[dict[str, Any]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._sums)
+
+    def add(self, position: int, result: LossResult) -> None:
+        self._sums[position] = {name: _summable(value) for name, value in (result.sums or {}).items()}
+        self._gathered.append(detached(result.gather or {}))
+
+    def combine(self, world: World, micro_batches: int, exact: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """A collective. Idle processes do not know what there is to add, so the shapes go round first."""
+        shapes = [(name, value.shape, value.dtype) for sums in self._sums.values() for name, value in sums.items()]
+        everyone = world.gather((shapes, on_cpu(self._gathered)))
+        like: dict[str, Tensor] = {}
+        pieces: dict[str, list[Any]] = {}
+        with world.together():
+            for name, shape, dtype in (entry for listed, _ in everyone for entry in listed):
+                first = like.setdefault(name, torch.empty(shape, dtype=dtype, device="meta"))
+                if (first.shape, first.dtype) != (shape, dtype):
+                    raise InputError(f"sums['{name}'] differs in shape or type between micro-batches. Use 'gather'.")
+            for name, value in (item for _, listed in everyone for gathered in listed for item in gathered.items()):
+                pieces.setdefault(name, []).append(value)
+            joined = {name: to_device(join_records(values), world.device) for name, values in pieces.items()}
+        if not like:
+            return {}, joined
+        local = LocalSum(micro_batches, exact)
+        for position in tree.share(micro_batches, world.rank, world.size):
+            sums = self._sums.pop(position, {})
+            local.add(position, [sums[name].to(world.device) if name in sums else None for name in like])
+        totals, _ = Exchange(world, list(like.values()), micro_batches, exact).sum(local.take(), [])
+        return {name: total for name, total in zip(like, totals, strict=True) if total is not None}, joined
+
+
+def _summable(value: Any) -> Tensor:
+    tensor = torch.as_tensor(value).detach()
+    is_number = tensor.is_floating_point() or tensor.is_complex()
+    dtype = torch.promote_types(tensor.dtype, torch.float32) if is_number else torch.int64
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def join_records(pieces: list[Any]) -> Tensor | list[Any]:
+    """Tensors along their first dimension where they fit together; anything else as one list."""
+    if all(isinstance(piece, Tensor) for piece in pieces):
+        pieces = [torch.atleast_1d(piece) for piece in pieces]
+        if len({piece.shape[1:] for piece in pieces}) == 1:
+            return torch.cat(pieces)
+    return [item for piece in pieces for item in (piece if isinstance(piece, list | tuple | Tensor) else [piece])]

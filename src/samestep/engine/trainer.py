@@ -1,0 +1,125 @@
+"""The Python interface to the engine."""
+
+import contextlib
+import dataclasses
+import os
+import time
+import weakref
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from samestep.cluster.launchers import find_member
+from samestep.config.check import check_config
+from samestep.config.draft import Draft
+from samestep.engine.evaluation import Evaluator
+from samestep.engine.kernels import kernel_settings
+from samestep.engine.run_folder import RunFolder
+from samestep.engine.session import Plan, Session, load_state
+from samestep.errors import InputError, Stopped
+from samestep.parallel.world import World, connect
+from samestep.processes import Member, stop_request
+from samestep.report.console import show_messages
+from samestep.task import Job
+
+
+class Trainer:
+    """Trains `job` into the folder `out`, resuming the run that is there.
+
+    `config` has the keys of a YAML config. Under a launcher such as torchrun, make one on every process.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        config: Mapping[str, Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        accept_changes: bool = False,
+        reset_optimizer: bool = False,
+    ) -> None:
+        if not isinstance(job, Job):
+            raise InputError(f"A Trainer takes a samestep.Job(task, train=..., val=...), not {type(job).__name__}.")
+        if not isinstance(config, Mapping | None):
+            raise InputError(f"A Trainer takes its config as a mapping, not {type(config).__name__}.")
+        checked = check_config(Draft(_as_dicts(config or {})))
+        folder = None if out is None else RunFolder(Path(out).expanduser().absolute())
+        self._plan = Plan(job, checked, folder, time.monotonic(), accept_changes, reset_optimizer)
+        self._member: Member | None = None
+        # Alone, in someone's program, a long pause may be a debugger: end the process only if they asked for that.
+        self._always_watch = "timeout" in checked.model_fields_set
+        self._session: Session | None = None
+        self._open_steps: weakref.ref[Generator[int, None, None]] | None = None
+
+    @classmethod
+    def _for_command(cls, plan: Plan, member: Member) -> "Trainer":
+        trainer = cls(plan.job)
+        trainer._plan, trainer._member, trainer._always_watch = plan, member, True
+        return trainer
+
+    def fit(self, *, stop_at: int | None = None) -> dict[str, Any]:
+        """Train to the end, or to step `stop_at`, and return the summary.
+
+        A signal or the time limit saves the run and raises `samestep.Stopped`.
+        """
+        for _ in self.steps(stop_at=stop_at):
+            pass
+        assert self._session is not None
+        return self._session.summary
+
+    def steps(self, *, stop_at: int | None = None) -> Iterator[int]:
+        """Train one step each time it is advanced, and yield the number done. Leaving it early saves the run."""
+        if self._plan.folder is None:
+            raise InputError("Training needs a folder for its logs and checkpoints: Trainer(job, config, out=DIR).")
+        if self._open_steps is not None and (earlier := self._open_steps()) is not None:
+            earlier.close()
+        steps = self._steps(self._plan.folder, stop_at)
+        self._open_steps = weakref.ref(steps)
+        return steps
+
+    def _steps(self, folder: RunFolder, stop_at: int | None) -> Generator[int, None, None]:
+        world = self._connect()
+        self._session = session = Session(self._plan, folder, world, self._session and self._session.live)
+        try:
+            with stop_request.listening(), self._watching(world):
+                yield from session.steps(stop_at)
+        finally:
+            if session.live is not None:  # a reset is done once
+                self._plan = dataclasses.replace(self._plan, reset_optimizer=False)
+        if session.was_stopped:
+            raise Stopped
+        if session.last_step_taken is not None:
+            yield session.last_step_taken
+
+    def evaluate(self) -> dict[str, Any]:
+        """The validation values of the run's present weights. Nothing is logged or written."""
+        if not self._plan.job._val_sets:
+            raise InputError("The job has no validation set. Give it val=.")
+        world = self._connect()
+        with self._watching(world):
+            live = self._session and self._session.live
+            live = live or load_state(self._plan, world, None, to_train=False)[0]
+            setup = live.state.setup
+            with kernel_settings(setup.threads, setup.config.bitwise, world.device):
+                evaluation = Evaluator(live.state).run()
+        assert evaluation is not None
+        return evaluation.values
+
+    def _connect(self) -> World:
+        member = self._member or find_member()
+        if dist.is_initialized() and member.size == 1 and dist.get_world_size() > 1:
+            rank, size = dist.get_rank(), dist.get_world_size()  # the user's own processes, on one host
+            member = Member(rank, size, local_rank=rank, local_size=size)
+        show_messages(member.rank == 0)
+        return connect(member, self._plan.config.device)
+
+    def _watching(self, world: World) -> contextlib.AbstractContextManager[None]:
+        if world.size == 1 and not self._always_watch:
+            return contextlib.nullcontext()
+        return world.watchdog.watching(self._plan.config.timeout.seconds)
+
+
+def _as_dicts(value: Any) -> Any:
+    return {key: _as_dicts(item) for key, item in value.items()} if isinstance(value, Mapping) else value

@@ -1,0 +1,64 @@
+"""The exponential moving average of a task's weights."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from samestep.errors import InputError
+
+
+def copy_for_average(task: nn.Module) -> nn.Module:
+    # weight_norm and spectral_norm keep a computed weight, with its graph, which deepcopy refuses.
+    computed = {
+        id(value): value.detach().clone()
+        for module in task.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    try:
+        average = copy.deepcopy(task, computed)
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise InputError(
+            f"ema: the task cannot be copied to hold the average: {error}. "
+            "Keep open files, locks and tensors with a graph outside the task, or give it a __deepcopy__."
+        ) from None
+    return average.requires_grad_(False).eval()
+
+
+class Ema:
+    def __init__(self, task: nn.Module, decay: float) -> None:
+        self.module = copy_for_average(task)
+        self._decay = decay
+        self._parameters = list(zip(self.module.parameters(), task.parameters(), strict=True))
+        # By owner and name, because code may assign a new tensor to a buffer.
+        self._buffers = [
+            (mine._buffers, theirs._buffers, name)
+            for mine, theirs in zip(self.module.modules(), task.modules(), strict=True)
+            for name in theirs._buffers
+        ]
+        # A mask of -inf would average to NaN.
+        self._unbounded = {
+            id(average) for average, _ in self.pairs() if average.is_floating_point() and not average.isfinite().all()
+        }
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each averaged tensor with its live one."""
+        pairs: dict[int, tuple[Tensor, Tensor]] = {id(live): (average, live) for average, live in self._parameters}
+        for mine, theirs, name in self._buffers:
+            average, live = mine[name], theirs[name]
+            if average is not None and live is not None and average.shape == live.shape and not live.is_sparse:
+                pairs.setdefault(id(live), (average, live))
+        return list(pairs.values())
+
+    @torch.no_grad()
+    def update(self) -> None:
+        averaged: list[tuple[Tensor, Tensor]] = []
+        copied: list[tuple[Tensor, Tensor]] = []
+        for average, live in self.pairs():
+            is_number = live.is_floating_point() or live.is_complex()
+            (averaged if is_number and id(average) not in self._unbounded else copied).append((average, live))
+        if averaged:
+            torch._foreach_lerp_([average for average, _ in averaged], [live for _, live in averaged], 1 - self._decay)
+        if copied:
+            torch._foreach_copy_([average for average, _ in copied], [live for _, live in copied])

@@ -1,0 +1,69 @@
+"""LAMB (You et al., 2019), as NVIDIA Apex's FusedLAMB computes it with its defaults."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _whole_norms(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+class Lamb(torch.optim.Optimizer):
+    """Adam's direction, rescaled for each tensor to the size of its weights. It never waits for the device."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+        max_grad_norm: float | None = 1.0,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
+        super().__init__(params, defaults)
+        self.norms: Callable[[list[Tensor]], Tensor] = _whole_norms
+        """Replaced where each process holds only a part of every tensor."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        if not gradients:
+            return
+        limit = self.defaults["max_grad_norm"]
+        divisor = (torch.linalg.vector_norm(self.norms(gradients)) / limit).clamp(min=1) if limit else None
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+            if parameters := [p for p in group["params"] if p.grad is not None]:
+                self._update(group, parameters, divisor)
+
+    def _update(self, group: dict[str, Any], parameters: list[Any], divisor: Tensor | None) -> None:
+        (beta1, beta2), decay, step = group["betas"], group["weight_decay"], group["step"]
+        for parameter in parameters:
+            if not self.state[parameter]:
+                self.state[parameter].update(
+                    exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter)
+                )
+        means = [self.state[parameter]["exp_avg"] for parameter in parameters]
+        squares = [self.state[parameter]["exp_avg_sq"] for parameter in parameters]
+        gradients: Any = [parameter.grad for parameter in parameters]
+        if divisor is not None:
+            gradients = torch._foreach_div(gradients, divisor)
+        torch._foreach_lerp_(means, gradients, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+        del gradients
+        directions = list(torch._foreach_div(squares, 1 - beta2**step))
+        torch._foreach_sqrt_(directions)
+        torch._foreach_add_(directions, group["eps"])
+        torch._foreach_reciprocal_(directions)
+        torch._foreach_mul_(directions, means)
+        torch._foreach_div_(directions, 1 - beta1**step)
+        if decay:  # without decay there is no trust ratio either
+            torch._foreach_add_(directions, parameters, alpha=decay)
+            weights, moves = self.norms(parameters), self.norms(directions)
+            torch._foreach_mul_(directions, torch.where((weights > 0) & (moves > 0), weights / moves, 1.0).unbind())
+        torch._foreach_add_(parameters, directions, alpha=-group["lr"])

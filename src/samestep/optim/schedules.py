@@ -1,0 +1,94 @@
+"""The learning rate as a pure function of the step."""
+
+import bisect
+import math
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+from samestep.errors import InputError
+from samestep.optim.settings import ScheduleSettings
+from samestep.units import RunSize
+
+Schedule = Callable[[int], float]
+"""From the number of steps done to the rate of the next."""
+
+
+def make_schedule(settings: ScheduleSettings, lr: float, size: RunSize) -> Schedule:
+    warmup = settings.warmup.steps(size)
+    main = _SHAPES[settings.name](settings, lr, warmup, size)
+    if warmup == 0:
+        return main
+    start, peak = settings.warmup_start_lr, main(warmup)
+
+    def rate(step: int) -> float:
+        if step >= warmup:
+            return main(step)
+        if settings.warmup_shape == "exponential":
+            return start * (peak / start) ** (step / warmup)
+        return start + (peak - start) * (step + 1) / warmup  # no step is wasted at a rate of zero
+
+    return rate
+
+
+def follows_run_length(settings: ScheduleSettings) -> bool:
+    lengths = [settings.warmup, *(settings.period or ()), *(settings.milestones or ())]
+    lengths += [position for position, _ in settings.points or ()]
+    spans_run = settings.name == "polynomial" or (settings.name == "cosine" and settings.period is None)
+    return spans_run or any(length.unit == "percent" and length.amount for length in lengths)
+
+
+def _constant(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    return lambda step: lr
+
+
+def _cosine(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    floor = settings.min_lr or 0.0
+    periods = [period.steps(size) for period in settings.period or ()] or [max(size.total_steps - warmup, 1)]
+    starts = [0, *accumulate(periods[:-1])]
+    weights = [1.0, *(settings.restart_weights or ())]
+
+    def rate(step: int) -> float:
+        listed = bisect.bisect_right(starts, step - warmup) - 1
+        repeats, position = divmod(step - warmup - starts[listed], periods[listed])
+        if repeats and settings.period is None:
+            return floor
+        weight = weights[min(listed + repeats, len(weights) - 1)]
+        return floor + (lr * weight - floor) * (1 + math.cos(math.pi * position / periods[listed])) / 2
+
+    return rate
+
+
+def _multistep(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    milestones = sorted(milestone.steps(size) for milestone in settings.milestones or ())
+    gamma = settings.gamma or 0.0
+    return lambda step: lr * gamma ** bisect.bisect_right(milestones, step)
+
+
+def _polynomial(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    floor, power, span = settings.min_lr or 0.0, settings.power or 1.0, max(size.total_steps - warmup, 1)
+    return lambda step: floor + (lr - floor) * max(1 - (step - warmup) / span, 0.0) ** power
+
+
+def _piecewise(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    points = settings.points or ()
+    steps, shares = [position.steps(size) for position, _ in points], [share for _, share in points]
+    if any(later < earlier for earlier, later in pairwise(steps)):
+        raise InputError(f"schedule.points: the positions must not go back, but in steps they are {steps}.")
+
+    def rate(step: int) -> float:
+        after = bisect.bisect_right(steps, step)
+        if after in (0, len(steps)):
+            return lr * shares[max(after - 1, 0)]
+        along = (step - steps[after - 1]) / (steps[after] - steps[after - 1])
+        return lr * (shares[after - 1] + (shares[after] - shares[after - 1]) * along)
+
+    return rate
+
+
+_SHAPES = {
+    "constant": _constant,
+    "cosine": _cosine,
+    "multistep": _multistep,
+    "polynomial": _polynomial,
+    "piecewise": _piecewise,
+}

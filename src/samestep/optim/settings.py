@@ -1,0 +1,128 @@
+"""Settings of optimisers, schedules and the weight average."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from samestep.settings import NonNegative, Positive, SettingError, Settings, Share, as_list
+from samestep.units import Interval, Length
+
+Beta = Annotated[Share, Field(lt=1)]
+
+# The keys that each takes, with their defaults. The optimisers from timm are checked against their signatures.
+BUILT_IN_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "sgd": {"weight_decay": 0.0, "momentum": 0.0, "nesterov": False},
+    "adam": {"weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8},
+    "adamw": {"weight_decay": 0.01, "betas": (0.9, 0.999), "eps": 1e-8},
+    "lamb": {"weight_decay": 0.01, "betas": (0.9, 0.999), "eps": 1e-6},
+}
+OPTIMIZER_KEYS = ("weight_decay", "momentum", "nesterov", "betas", "eps")
+
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "constant": {},
+    "cosine": {"min_lr": 0.0, "period": None, "restart_weights": None},
+    "multistep": {"milestones": None, "gamma": 0.1},
+    "polynomial": {"min_lr": 0.0, "power": 0.9},
+    "piecewise": {"points": None},
+}
+SCHEDULE_KEYS = tuple(dict.fromkeys(key for keys in SCHEDULES.values() for key in keys))
+
+
+def _with_defaults(given: Any, default_name: str, kinds: dict[str, dict[str, Any]]) -> Any:
+    """Accept a bare name, and fill in the defaults of that kind so that the saved config states them."""
+    given = {"name": given} if isinstance(given, str) else given
+    if not isinstance(given, dict) or not isinstance(name := given.get("name", default_name), str):
+        return given
+    stated = {key: value for key, value in given.items() if value is not None}
+    return {**kinds.get(name.lower(), {}), **stated, "name": name.lower()}
+
+
+def _refuse_foreign_keys(settings: Any, all_keys: tuple[str, ...], own_keys: dict[str, Any]) -> None:
+    for key in all_keys:
+        if key not in own_keys and getattr(settings, key) is not None:
+            takes = f" Its own keys are {', '.join(own_keys)}." if own_keys else ""
+            raise SettingError(key, f"'{settings.name}' does not use this key. Remove it, or change the name.{takes}")
+
+
+class GroupSettings(Settings):
+    match: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
+    """Patterns for parameter names, such as `net.fc.*`. A parameter belongs to the first group that matches."""
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+    frozen: bool = False
+
+
+class OptimizerSettings(Settings):
+    name: str = "adamw"
+    lr: NonNegative = 1e-3
+    weight_decay: NonNegative | None = None
+    momentum: NonNegative | None = None
+    nesterov: bool | None = None
+    betas: tuple[Beta, ...] | None = None
+    eps: Positive | None = None
+    args: dict[str, Any] = {}
+    """Further arguments for the optimiser's constructor."""
+    decay_norms_and_biases: bool = True
+    clip_norm: Positive | None = None
+    groups: list[GroupSettings] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, given: Any) -> Any:
+        return _with_defaults(given, "adamw", BUILT_IN_OPTIMIZERS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name in BUILT_IN_OPTIMIZERS:
+            _refuse_foreign_keys(self, OPTIMIZER_KEYS, BUILT_IN_OPTIMIZERS[self.name])
+            if self.betas is not None and len(self.betas) != 2:
+                raise SettingError("betas", "expected two numbers, such as [0.9, 0.999]")
+        if self.nesterov and self.momentum == 0:
+            raise SettingError("nesterov", "it needs a momentum above zero")
+        if doubled := {"lr", *OPTIMIZER_KEYS}.intersection(self.args):
+            raise SettingError("args", f"'{min(doubled)}' has a key of its own, beside 'args'")
+        return self
+
+
+class ScheduleSettings(Settings):
+    name: Literal["constant", "cosine", "multistep", "polynomial", "piecewise"] = "constant"
+    warmup: Length = Field(default=0)
+    warmup_shape: Literal["linear", "exponential"] = "linear"
+    warmup_start_lr: NonNegative = 0.0
+    min_lr: NonNegative | None = None
+    period: Annotated[list[Interval], Field(min_length=1), BeforeValidator(as_list)] | None = None
+    """The lengths of the cosine's cycles, of which the last repeats. Left out, one cycle spans the run."""
+    restart_weights: Annotated[list[NonNegative], Field(min_length=1), BeforeValidator(as_list)] | None = None
+    """The peak of each cycle after the first, as a share of `lr`; the last repeats."""
+    milestones: Annotated[list[Length] | None, BeforeValidator(as_list)] = None
+    gamma: NonNegative | None = None
+    power: Positive | None = None
+    points: Annotated[list[tuple[Length, NonNegative]], Field(min_length=1)] | None = None
+    """Pairs of a position and a share of `lr`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill(cls, given: Any) -> Any:
+        return _with_defaults(given, "constant", SCHEDULES)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        _refuse_foreign_keys(self, SCHEDULE_KEYS, SCHEDULES[self.name])
+        if self.name == "multistep" and self.milestones is None:
+            raise SettingError("name", "'multistep' needs milestones, such as [30 epochs, 60 epochs]")
+        if self.name == "piecewise" and self.points is None:
+            raise SettingError("name", "'piecewise' needs points, such as [[0, 0.1], [10%, 1], [100%, 0]]")
+        if self.restart_weights is not None and self.period is None:
+            raise SettingError("restart_weights", "there are no restarts without a 'period'")
+        if self.warmup_shape == "exponential" and self.warmup_start_lr == 0:
+            raise SettingError("warmup_shape", "an exponential warm-up needs a warmup_start_lr above zero")
+        return self
+
+
+class PhaseSettings(Settings):
+    optimizer: OptimizerSettings | None = None
+    schedule: ScheduleSettings | None = None
+
+
+class EmaSettings(Settings):
+    decay: Share = 0.999

@@ -1,0 +1,1 @@
+"""Built-in workloads. Each is written against the public interface alone."""

@@ -1,0 +1,80 @@
+"""Log files of one strict JSON object a line."""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+
+def strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; they become null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and line.endswith(b"\n") else None
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Passes over a line that a kill has cut short."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from (record for line in file if (record := _parse(line)) is not None)
+
+
+class JsonLines:
+    """Unbuffered, so that a line is readable at once and survives a kill."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+
+    def append(self, record: dict[str, Any]) -> None:
+        self._write(json.dumps(strict(record)).encode() + b"\n")
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def flush(self) -> None:
+        os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def drop_tail(self, belongs: Callable[[dict[str, Any]], bool]) -> None:
+        """Cut back to the last line that `belongs`. Reads from the end, so a long log costs nothing."""
+        end = self.size()
+        if end:
+            with mmap.mmap(self._descriptor, end, access=mmap.ACCESS_READ) as content:
+                while end:
+                    start = content.rfind(b"\n", 0, end - 1) + 1
+                    if (record := _parse(content[start:end])) is not None and belongs(record):
+                        break
+                    end = start
+            os.ftruncate(self._descriptor, end)
+
+    def filter_tail(self, offset: int, belongs: Callable[[dict[str, Any]], bool]) -> None:
+        """Of the lines from about `offset` on, keep those that belong."""
+        if size := self.size():
+            with mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ) as content:
+                start = content.rfind(b"\n", 0, min(offset, size)) + 1
+                tail = content[start:]
+            lines = tail.splitlines(keepends=True)
+            kept = b"".join(line for line in lines if (record := _parse(line)) is not None and belongs(record))
+            if kept != tail:
+                os.ftruncate(self._descriptor, start)
+                self._write(kept)

@@ -1,0 +1,221 @@
+"""What a user writes: a task, its phases, the job that gives it data, and the results of evaluation."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Mean:
+    """A weighted mean over the validation set. `value` and `weight` are scalars, or hold one number a sample."""
+
+    value: Tensor | float
+    weight: Tensor | float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """A tensor or number added up over the validation set, such as a confusion matrix."""
+
+    value: Tensor | float
+
+
+@dataclass(frozen=True, eq=False)
+class Collect:
+    """Records joined in the data set's order: a list, or a tensor whose first dimension counts them."""
+
+    records: Tensor | Sequence[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """One update in each step: `module` alone is trained on `loss`.
+
+    It runs at the steps where `after <= step <= before` and `step % every == 0`, counting from 0.
+    A `loss` with a second parameter is given the outputs of the step's earlier phases.
+    """
+
+    name: str
+    module: nn.Module
+    loss: Callable[..., Any]
+    _: KW_ONLY
+    after: int = 0
+    before: int | None = None
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name or "." in self.name or "/" in self.name:
+            raise InputError(f"A phase's name must be text without '.' or '/', not {self.name!r}.")
+        if not isinstance(self.module, nn.Module) or not callable(self.loss):
+            raise InputError(f"Phase '{self.name}' needs a torch.nn.Module and a function: Phase(name, module, loss).")
+        if self.every < 1 or self.after < 0 or (self.before is not None and self.before < self.after):
+            raise InputError(f"Phase '{self.name}' would never run: it needs every >= 1 and 0 <= after <= before.")
+
+    def _covers(self, step: int) -> bool:
+        return self.after <= step and (self.before is None or step <= self.before)
+
+    @cached_property
+    def _takes_outputs(self) -> bool:
+        parameters = list(inspect.signature(self.loss).parameters.values())
+        if len(parameters) < 2 or parameters[1].kind != inspect.Parameter.POSITIONAL_OR_KEYWORD:
+            return False
+        return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
+
+    def _run(self, batch: Any, outputs: dict[str, Any]) -> "LossResult":
+        return LossResult(self.loss(batch, dict(outputs)) if self._takes_outputs else self.loss(batch), self.name)
+
+
+class LossResult:
+    """What a loss returned, checked and taken apart."""
+
+    __slots__ = ("gather", "loss", "outputs", "scalars", "sums", "weight")
+    _RESERVED = frozenset(("step", "split", "lr", "grad_norm", "loss_scale", "samples_seen"))
+
+    def __init__(self, returned: Any, phase: str) -> None:
+        parts = dict(returned.items()) if isinstance(returned, Mapping) else {"loss": returned}
+        loss = parts.pop("loss", None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise InputError(
+                f"The loss of phase '{phase}' must be a tensor with one element, or a dict with one under 'loss'; "
+                f"found {found}. Return the mean over the batch."
+            )
+        self.loss: Tensor = loss.reshape(()) if loss.dim() else loss
+        self.weight: Tensor | float | None = parts.pop("weight", None)
+        self.outputs: dict[str, Any] | None = parts.pop("outputs", None)
+        self.sums: dict[str, Any] | None = parts.pop("sums", None)
+        self.gather: dict[str, Any] | None = parts.pop("gather", None)
+        self.scalars: dict[str, Any] = {}
+        if returned is not loss:
+            self._check(parts, phase)
+
+    def _check(self, rest: dict[str, Any], phase: str) -> None:
+        for name in ("outputs", "sums", "gather"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise InputError(f"Phase '{phase}' must return '{name}' as a dict from names to tensors.")
+        if self.weight is not None and not is_scalar(self.weight):
+            raise InputError(f"Phase '{phase}' must return one number as 'weight', such as its count of tokens.")
+        # Anything else, such as the logits in a Hugging Face output, is not for the log.
+        self.scalars = {name: value for name, value in rest.items() if is_scalar(value)}
+        if taken := self._RESERVED.intersection(self.scalars):
+            raise InputError(f"Phase '{phase}' returns '{min(taken)}', a name that the log uses itself. Rename it.")
+
+
+def is_scalar(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+class Task(nn.Module):
+    """A model with its loss. Only `loss`, or `phases`, has to be written."""
+
+    step: int = 0
+    """Steps done so far."""
+    total_steps: int = 0
+    """Steps in the whole run."""
+    ema: "Task | None" = None
+    """A copy of this task with the averaged weights, if the run keeps one."""
+    _media_sink: Callable[[str, str, Tensor], None] | None = None
+
+    def loss(self, batch: Any) -> Tensor | Mapping[str, Any]:
+        """The mean loss of a micro-batch: a scalar, or a dict with "loss" whose other scalars are logged."""
+        raise InputError(f"{type(self).__name__} needs a method loss(self, batch), or phases(self).")
+
+    def phases(self) -> Iterable[Phase]:
+        """The updates of one step, in order."""
+        return [Phase("main", self, self.loss)]
+
+    def before_step(self) -> None:
+        """Called on every process before each step."""
+
+    def after_update(self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+        """Called on every process after a phase's update, with what its micro-batches returned, combined."""
+
+    def evaluate(self, batch: Any) -> Mapping[str, Any]:
+        """Named results for a validation batch: one value a sample, or `Mean`, `Sum` and `Collect`."""
+        phases = list(self.phases())
+        results: dict[str, Any] = {}
+        outputs: dict[str, Any] = {}
+        for phase in phases:
+            result = phase._run(batch, outputs)
+            outputs.update(result.outputs or {})
+            prefix = f"{phase.name}/" if len(phases) > 1 else ""
+            for name, value in {"loss": result.loss, **result.scalars}.items():
+                results[prefix + name] = value if result.weight is None else Mean(value, result.weight)
+        return results
+
+    def summarize(self, totals: dict[str, Any]) -> Mapping[str, Any]:
+        """Turn the totals over the validation set into the numbers to log."""
+        return totals
+
+    def predict(self, batch: Any) -> Any:
+        """The model's answer for a batch."""
+        raise InputError(f"{type(self).__name__} has no method predict(self, batch).")
+
+    def log_image(self, name: str, images: Tensor) -> None:
+        """Save an image (H×W or C×H×W) or a grid of them (N×C×H×W): uint8, or floats in [0, 1]."""
+        if self._media_sink is not None:
+            self._media_sink("image", name, images)
+
+    def log_histogram(self, name: str, values: Tensor) -> None:
+        if self._media_sink is not None:
+            self._media_sink("histogram", name, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A task with its data: map-style data sets, of which `val` may be a dict of several."""
+
+    task: Task
+    train: Any = None
+    val: Any = None
+    collate: Callable[[list[Any]], Any] | None = None
+    _: KW_ONLY
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Plain values, such as class names, written into the header of every model file."""
+    observer: Callable[[dict[str, Any]], None] | None = None
+    """Told of the run's start, each line of `metrics.jsonl`, each evaluation's start, and the end, on rank 0."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.task, Task):
+            raise InputError(f"A Job's task must subclass samestep.Task; {type(self.task).__name__} does not.")
+        for name in ("step", "total_steps", "ema"):
+            if any(name in members for members in (self.task._modules, self.task._buffers, self.task._parameters)):
+                raise InputError(f"samestep sets `self.{name}` on a task. Give yours another name.")
+        if self.train is None and not self._val_sets:
+            raise InputError("A Job needs data: give it train=, val= or both.")
+        for name, dataset in self._val_sets.items():
+            _check_dataset(dataset, f"validation set '{name}'" if name else "validation set")
+        if self.train is not None:
+            _check_dataset(self.train, "training set")
+        try:
+            json.dumps(dict(self.metadata), allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A Job's metadata must hold only text, numbers, lists and dicts: {error}.") from None
+
+    @property
+    def _val_sets(self) -> dict[str, Any]:
+        """By name; a single one has the empty name."""
+        if isinstance(self.val, Mapping):
+            return {str(name): dataset for name, dataset in self.val.items()}
+        return {} if self.val is None else {"": self.val}
+
+
+def _check_dataset(dataset: Any, role: str) -> None:
+    streams = isinstance(dataset, torch.utils.data.IterableDataset)
+    if streams or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise InputError(
+            f"The {role} is a {type(dataset).__name__}. samestep chooses the samples of each step itself, "
+            "so it needs a map-style data set (with __len__ and __getitem__), not a loader or a stream."
+        )
+    if len(dataset) == 0:
+        raise InputError(f"The {role} is empty.")

@@ -1,0 +1,56 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# The fork server is a fresh interpreter, and must find the harness too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+import harness
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_its_test():
+    yield
+    while harness.Command.running:
+        harness.Command.running.pop().kill()
+
+
+@pytest.fixture(autouse=True)
+def _messages_reach_the_output():
+    """pytest's own handler on this logger would be taken for the user's."""
+    logging.getLogger("samestep").handlers.clear()
+
+
+@pytest.fixture
+def new_run(tmp_path):
+    return lambda config, name="run", **more: harness.make_run(tmp_path, name, config, **more)
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """A finished run to compare with, trained once for each config and process count."""
+    runs = {}
+
+    def get(config, nproc=1, env=None, **more):
+        key = repr((config, nproc, env, more))
+        if key not in runs:
+            runs[key] = harness.make_run(tmp_path_factory.mktemp("unbroken"), "run", config, **more).train(
+                nproc=nproc, env=env
+            )
+        return runs[key]
+
+    return get
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,207 @@
+"""Runs the real command in real processes, forked from a server that has already imported PyTorch."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import samestep
+from samestep.config import yaml_text
+
+ROOT = Path(__file__).resolve().parent.parent
+TASKS = ROOT / "tests" / "tasks"
+
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["torch", "torch._dynamo", "samestep.cli.rank", "samestep.cluster.local", "harness"])
+
+
+def real_data(name):
+    folder = Path(os.environ.get("SAMESTEP_TEST_DATA", ROOT.parent / "shared" / "data")) / name
+    if not folder.is_dir():
+        pytest.skip(f"needs the real data set '{name}'; point SAMESTEP_TEST_DATA at the folder that holds it")
+    return folder
+
+
+def _child(arguments, environment, cwd, log, script):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(cwd)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.argv = [script or "samestep", *arguments]
+    if script:
+        sys.path.insert(0, str(Path(script).parent))
+        runpy.run_path(script, run_name="__main__")
+    else:
+        runpy.run_module("samestep", run_name="__main__")
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return result
+
+
+class Command:
+    """`samestep ARGUMENTS`, or a Python script, in a session of its own."""
+
+    running = []  # noqa: RUF012
+
+    def __init__(self, arguments, folder, env=None, script=None):
+        self._log = Path(folder) / f"output-{uuid.uuid4().hex[:8]}.txt"
+        self._log.touch()
+        environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
+        arguments = [str(argument) for argument in arguments]
+        self._process = _server.Process(
+            target=_child, args=(arguments, environment, folder, self._log, script and str(script))
+        )
+        self._process.start()
+        self.pid = self._process.pid
+        Command.running.append(self)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def status(self):
+        self._process.join(200)
+        assert self._process.exitcode is not None, f"still running:\n{self.output}"
+        return self._process.exitcode
+
+    def processes(self):
+        """All that it has started, also those whose parent is gone."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def ranks(self):
+        return sorted(psutil.Process(self.pid).children(), key=lambda process: process.pid)
+
+    def wait_for(self, condition):
+        wait_until(lambda: condition() or self._process.exitcode is not None)
+        assert condition(), f"ended too soon, with status {self._process.exitcode}:\n{self.output}"
+        return self
+
+    def expect(self, status, *texts):
+        """Checks the status and the output, and that no process is left."""
+        assert self.status == status, f"status {self.status}:\n{self.output}"
+        for text in texts:
+            assert text in self.output, f"no {text!r} in:\n{self.output}"
+        wait_until(lambda: not self.processes(), 10)
+        return self
+
+    def expect_error(self, status, *texts):
+        """An expected error: said once, without a traceback."""
+        self.expect(status, *texts)
+        assert self.output.count("Error: ") == 1 and "Traceback" not in self.output, self.output
+        return self
+
+    def kill(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def lines(path):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line, parse_constant=refuse) for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+
+@dataclass
+class Run:
+    """A run folder, and the config that is trained into it."""
+
+    out: Path
+    config: Path | str | None = None
+
+    def start(self, *arguments, nproc=1, env=None):
+        return Command(["train", self.config, *arguments, "--out", self.out, "--nproc", nproc], self.out.parent, env)
+
+    def train(self, *arguments, status=0, **options):
+        self.start(*arguments, **options).expect(status)
+        return self
+
+    def metrics(self, split=None):
+        return [line for line in lines(self.out / "metrics.jsonl") if split in (None, line["split"])]
+
+    def events(self, kind):
+        return [event for event in lines(self.out / "events.jsonl") if event["event"] == kind]
+
+    def summary(self):
+        return json.loads((self.out / "summary.json").read_text())
+
+    def weights(self, name="model"):
+        return samestep.load_weights(self.out / f"{name}.safetensors")
+
+    def checkpoints(self):
+        return sorted((self.out / "checkpoints").glob("step-" + "[0-9]" * 8))
+
+    def saved_steps(self):
+        return [int(folder.name[5:]) for folder in self.checkpoints()]
+
+
+def make_run(folder, name, config, **more):
+    path = Path(folder) / f"{name}.yaml"
+    path.write_text(yaml_text.dump({**config, **more}))
+    return Run(Path(folder) / name, path)
+
+
+def assert_same_bits(run, reference):
+    files = sorted(path.name for path in reference.out.glob("*.safetensors"))
+    assert "model.safetensors" in files and files == sorted(path.name for path in run.out.glob("*.safetensors"))
+    assert run.metrics() == reference.metrics()
+    for name in files:
+        assert (run.out / name).read_bytes() == (reference.out / name).read_bytes(), name
+
+
+def assert_close(run, reference, tolerance=1e-9):
+    for path in reference.out.glob("*.safetensors"):
+        mine, theirs = ({k: v for k, v in r.weights(path.stem).items() if torch.is_tensor(v)} for r in (run, reference))
+        torch.testing.assert_close(mine, theirs, rtol=0, atol=tolerance)
+    assert reference.metrics()
+    for mine, theirs in zip(run.metrics(), reference.metrics(), strict=True):
+        assert mine == pytest.approx(theirs, abs=tolerance)
+
+
+# Batch norm, dropout, AdamW, EMA and augmentation from all three generators; five micro-batches, the last short.
+NOISY = {
+    "recipe": f"{TASKS / 'noisy.py'}:build",
+    "steps": 12,
+    "batch_size": 18,
+    "micro_batch_size": 4,
+    "workers": 0,
+    "optimizer": {"name": "adamw", "lr": 0.01, "clip_norm": 1.0},
+    "schedule": {"name": "cosine", "warmup": 3},
+    "ema": {"decay": 0.9},
+    "eval": {"every": 4, "monitor": "loss", "batch_size": 7},
+    "log": {"every": 3},
+}
+GAN = {
+    **NOISY,
+    "recipe": f"{TASKS / 'gan.py'}:build",
+    "phases": {"critic": {"optimizer": {"name": "sgd", "lr": 0.05, "momentum": 0.9}}},
+    "eval": {"every": 4, "monitor": "generator/loss", "batch_size": 7},
+}
