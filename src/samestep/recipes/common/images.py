@@ -1,0 +1,134 @@
+"""Finding image files, and reading them as a viewer would show them."""
+
+import os
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+import samestep
+
+IMAGE_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+MAX_PIXELS = 128_000_000
+"""Larger images are refused before they are decoded."""
+
+# Content decides, as downloads are often misnamed. Formats that Pillow hands to other programs, such as EPS, are out.
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "AVIF")
+_HOUSEKEEPING = ("__MACOSX", "@eaDir")  # left by macOS's zip and by Synology's thumbnails
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def normal_name(name: str) -> str:
+    """One spelling for names that look the same: macOS stores `é` as two code points, most others as one."""
+    return unicodedata.normalize("NFC", name)
+
+
+def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
+    """What a folder holds that is not hidden, in the same order on every machine."""
+    try:
+        with os.scandir(folder) as entries:
+            found = [entry for entry in entries if entry.name[0] != "." and entry.name not in _HOUSEKEEPING]
+    except OSError as error:
+        raise samestep.InputError(f"Cannot list the folder {os.fspath(folder)}: {error.strerror}.") from None
+    return sorted(found, key=lambda entry: (normal_name(entry.name), entry.name))
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def list_images(folder: str | os.PathLike[str]) -> list[Path]:
+    """The image files at any depth, in a fixed order. Links are followed, unless they lead back up."""
+    root = Path(folder)
+    above = {os.path.realpath(parent) for parent in root.absolute().parents}
+    return list(_walk(root, above.union(map(str, Path(os.path.realpath(root)).parents))))
+
+
+def _walk(folder: Path, above: set[str]) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for entry in visible_entries(folder):
+        if is_folder(entry):
+            yield from _walk(folder / entry.name, above | {real})
+        # A broken link is listed, so that it is reported when read.
+        elif entry.name.lower().endswith(IMAGE_EXTENSIONS) and (entry.is_symlink() or entry.is_file()):
+            yield folder / entry.name
+
+
+def open_rgb(path: str | os.PathLike[str], *, at_least: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB image, with white behind whatever was transparent.
+
+    Given `at_least`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides then keep that many pixels.
+    """
+    Image.init()
+    try:
+        with warnings.catch_warnings(action="ignore"), Path(path).open("rb") as stream:
+            image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if at_least is not None:
+                image.draft(None, (at_least, at_least))
+            image.load()
+            turn = _turn_of(image)
+            rgb = _as_rgb(image)
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders raise a dozen kinds
+        raise samestep.SampleError(path, _reason(error)) from None
+    rgb = rgb.copy() if turn is None else rgb.transpose(turn)  # either way a plain image, tied to no file
+    rgb.info = {}
+    return rgb
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"the image is over the limit of {MAX_PIXELS:,} pixels"
+    if isinstance(error, UnidentifiedImageError):
+        return "the file is empty, damaged or not an image"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return f"the image is damaged ({error})"
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged EXIF data does not spoil the pixels
+        return None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    # Floats and 32-bit integers have no stated range: take the smallest usual one that holds them.
+    usual = (1, 255, 65535) if image.mode == "F" else (65535,)
+    peak = float(values.max())
+    white = next((level for level in usual if peak <= level), peak)
+    grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
