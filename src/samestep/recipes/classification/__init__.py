@@ -1,0 +1,1 @@
+"""Fine-tuning an image classifier on folders of images."""

@@ -1,0 +1,23 @@
+# Fine-tunes ResNet-18 in about two minutes on two CPU cores.
+recipe: classification
+options:
+  model: timm/resnet18.a1_in1k
+  pretrained: true
+  freeze: 0.5  # the stem and the first two stages, which then need no backward pass
+  image_size: 160
+  eval_size: 224  # random crops magnify, so objects have their training size at a higher resolution
+  center_crop: 0.95
+  random_crop: 0.35
+  flip: true
+  label_smoothing: 0.1
+steps: 200  # not epochs: a small folder gets enough updates, and a large one takes no longer
+batch_size: 16
+micro_batch_size: 8
+optimizer:
+  name: adamw
+  lr: 5e-4
+  weight_decay: 0.01
+  groups: [{match: head, lr_scale: 10}]
+schedule: {name: cosine, warmup: 10%}
+eval: {every: 100%, monitor: top1, mode: max, batch_size: 16}
+log: {every: 10 steps}

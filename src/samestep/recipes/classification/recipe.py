@@ -1,0 +1,71 @@
+"""The recipe's options, put together into a job."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+import samestep
+from samestep.recipes.classification.data import CenterCrop, Images, Policy, RandomCrop, augmentations
+from samestep.recipes.classification.folders import find_splits
+from samestep.recipes.classification.networks import freeze_first_layers, make_network
+from samestep.recipes.classification.task import Classifier, Mixing
+
+logger = logging.getLogger(__name__)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(ge=0.01, le=1)]
+Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Pixels = Annotated[int, Field(ge=32, le=4096)]
+
+
+def build(
+    data: Path,
+    val_data: Path | None = None,
+    val_share: Annotated[float, Field(gt=0, lt=1)] = 0.1,
+    split_seed: int = 0,
+    model: str = "mobilenetv2",
+    pretrained: bool = True,
+    weights: Path | None = None,
+    freeze: Share = 0.0,
+    image_size: Pixels = 224,
+    eval_size: Pixels | None = None,
+    center_crop: PositiveShare = 0.875,
+    random_crop: PositiveShare | None = None,
+    flip: bool = False,
+    color_jitter: Share = 0.0,
+    auto_augment: Policy | None = None,
+    label_smoothing: Share = 0.0,
+    mixup: Alpha = 0.0,
+    cutmix: Alpha = 0.0,
+) -> samestep.Job:
+    """An image classifier for the class folders in `data`. docs/classification.md describes each option."""
+    splits = find_splits(data, val_data, val_share, split_seed)
+    network = make_network(model, len(splits.classes), image_size, pretrained=pretrained, weights=weights)
+    eval_size = eval_size or image_size
+    if network.has_fixed_size and eval_size != image_size:
+        raise samestep.InputError(
+            f"options.eval_size: '{model}' works at one size only, here {image_size}. Set options.eval_size=null."
+        )
+    if freeze and not (pretrained or weights):
+        logger.warning("options.freeze keeps layers that are not pretrained. Set it to 0, unless init_from fills them.")
+    freeze_first_layers(network, freeze)
+
+    eval_crop = CenterCrop(eval_size, round(eval_size / center_crop))
+    train_crop = (
+        RandomCrop(image_size, random_crop) if random_crop else CenterCrop(image_size, round(image_size / center_crop))
+    )
+    preprocessing = {
+        "resize": eval_crop.resize,
+        "crop": eval_crop.size,
+        "interpolation": "bilinear",
+        "mean": list(network.mean),
+        "std": list(network.std),
+    }
+    return samestep.Job(
+        Classifier(network, label_smoothing, Mixing(mixup, cutmix)),
+        train=Images(splits.train, train_crop, augmentations(flip, color_jitter, auto_augment)),
+        val=Images(splits.val, eval_crop),
+        metadata={"model": model, "classes": splits.classes, "preprocessing": preprocessing},
+    )

@@ -1,0 +1,88 @@
+"""The classifier's loss, metrics and predictions."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+import samestep
+from samestep.recipes.classification.networks import Network
+
+Batch = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The parameters of the Beta distributions of mixup and CutMix. With both on, a coin chooses for each batch."""
+
+    mixup: float = 0.0
+    cutmix: float = 0.0
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, float]:
+        """Each image mixed with the one before it, and the share that is still its own."""
+        if self.cutmix and (not self.mixup or random.random() < 0.5):
+            return _cut(images, random.betavariate(self.cutmix, self.cutmix))
+        if not self.mixup:
+            return images, 1.0
+        own = random.betavariate(self.mixup, self.mixup)
+        return images.lerp(images.roll(1, 0), 1 - own), own
+
+
+def _cut(images: Tensor, own: float) -> tuple[Tensor, float]:
+    size = images.shape[-1]
+    side = round(size * math.sqrt(1 - own))
+    top, left = (random.randint(0, size - side) for _ in range(2))
+    patch = (..., slice(top, top + side), slice(left, left + side))
+    mixed = images.clone()
+    mixed[patch] = images[patch].roll(1, 0)
+    return mixed, 1 - (side / size) ** 2
+
+
+class Classifier(samestep.Task):
+    """Takes N×H×W×3 uint8 images."""
+
+    offset: Tensor
+    scale: Tensor
+
+    def __init__(self, network: Network, label_smoothing: float = 0.0, mixing: Mixing | None = None) -> None:
+        super().__init__()
+        self.net = network.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = network.head  # a second name, so that one pattern in optimizer.groups fits every network
+        self.label_smoothing = label_smoothing
+        self.mixing = mixing or Mixing()
+        self.register_buffer("offset", 255 * torch.tensor(network.mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("scale", 255 * torch.tensor(network.std).view(-1, 1, 1), persistent=False)
+        self.eval()  # the trainer switches on what it trains, so frozen batch norms keep their statistics
+
+    def normalize(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2).to(self.scale.dtype).sub_(self.offset).div_(self.scale)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(self.normalize(images))
+
+    def loss(self, batch: Batch) -> dict[str, Tensor]:
+        images, labels = batch
+        mixed, own = self.mixing(self.normalize(images))
+        logits = self.net(mixed)
+        loss, top1 = self._score(logits, labels)
+        if own < 1:
+            other_loss, other_top1 = self._score(logits, labels.roll(1))
+            loss, top1 = own * loss + (1 - own) * other_loss, own * top1 + (1 - own) * other_top1
+        return {"loss": loss, "top1": top1}
+
+    def _score(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        loss = cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
+        return loss, (logits.argmax(1) == labels).float().mean()
+
+    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+        images, labels = batch
+        logits = self(images)
+        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        return {"loss": cross_entropy(logits, labels, reduction="none"), "top1": hits[:, 0], "top5": hits.any(1)}
+
+    def predict(self, batch: Batch) -> Tensor:
+        """Class probabilities."""
+        return self(batch[0]).float().softmax(1)
