@@ -20,8 +20,8 @@ OPTIMIZER_KEYS = ("weight_decay", "momentum", "nesterov", "betas", "eps")
 
 SCHEDULES: dict[str, dict[str, Any]] = {
     "constant": {},
-    "cosine": {"min_lr": 0.0, "period": None, "restart_weights": None},
-    "multistep": {"milestones": None, "gamma": 0.1},
+    "cosine": {"min_lr": 0.0, "period": None, "restart_weights": None, "convention": None},
+    "multistep": {"milestones": None, "gamma": 0.1, "convention": None},
     "polynomial": {"min_lr": 0.0, "power": 0.9},
     "piecewise": {"points": None},
 }
@@ -99,6 +99,8 @@ class ScheduleSettings(Settings):
     power: Positive | None = None
     points: Annotated[list[tuple[Length, NonNegative]], Field(min_length=1)] | None = None
     """Pairs of a position and a share of `lr`."""
+    convention: Literal["mlperf"] | None = None
+    """Count as MLPerf's DeepCAM does: milestones from the end of warm-up, and one cosine that then holds `min_lr`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -114,6 +116,8 @@ class ScheduleSettings(Settings):
             raise SettingError("name", "'piecewise' needs points, such as [[0, 0.1], [10%, 1], [100%, 0]]")
         if self.restart_weights is not None and self.period is None:
             raise SettingError("restart_weights", "there are no restarts without a 'period'")
+        if self.convention and (len(self.period or ()) > 1 or self.restart_weights is not None):
+            raise SettingError("convention", "its cosine never restarts. Give one 'period', and no 'restart_weights'")
         if self.warmup_shape == "exponential" and self.warmup_start_lr == 0:
             raise SettingError("warmup_shape", "an exponential warm-up needs a warmup_start_lr above zero")
         return self

@@ -1,0 +1,1 @@
+"""MLPerf HPC DeepCAM: finding tropical cyclones and atmospheric rivers in climate snapshots."""
