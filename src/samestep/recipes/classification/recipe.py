@@ -29,6 +29,7 @@ def build(
     pretrained: bool = True,
     weights: Path | None = None,
     freeze: Share = 0.0,
+    freeze_batch_norm: bool = False,
     image_size: Pixels = 224,
     eval_size: Pixels | None = None,
     center_crop: PositiveShare = 0.875,
@@ -48,8 +49,11 @@ def build(
         raise samestep.InputError(
             f"options.eval_size: '{model}' works at one size only, here {image_size}. Set options.eval_size=null."
         )
-    if freeze and not (pretrained or weights):
-        logger.warning("options.freeze keeps layers that are not pretrained. Set it to 0, unless init_from fills them.")
+    if (freeze or freeze_batch_norm) and not (pretrained or weights):
+        logger.warning(
+            "The network is not pretrained, yet part of it is frozen. "
+            "Unless init_from fills it, set options.freeze=0 and options.freeze_batch_norm=false."
+        )
     freeze_first_layers(network, freeze)
 
     eval_crop = CenterCrop(eval_size, round(eval_size / center_crop))
@@ -64,7 +68,7 @@ def build(
         "std": list(network.std),
     }
     return samestep.Job(
-        Classifier(network, label_smoothing, Mixing(mixup, cutmix)),
+        Classifier(network, label_smoothing, Mixing(mixup, cutmix), fixed_statistics=freeze_batch_norm),
         train=Images(splits.train, train_crop, augmentations(flip, color_jitter, auto_augment)),
         val=Images(splits.val, eval_crop),
         metadata={"model": model, "classes": splits.classes, "preprocessing": preprocessing},

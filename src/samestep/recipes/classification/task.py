@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -47,15 +48,30 @@ class Classifier(samestep.Task):
     offset: Tensor
     scale: Tensor
 
-    def __init__(self, network: Network, label_smoothing: float = 0.0, mixing: Mixing | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        label_smoothing: float = 0.0,
+        mixing: Mixing | None = None,
+        fixed_statistics: bool = False,
+    ) -> None:
         super().__init__()
         self.net = network.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.head = network.head  # a second name, so that one pattern in optimizer.groups fits every network
         self.label_smoothing = label_smoothing
         self.mixing = mixing or Mixing()
+        self.fixed_statistics = fixed_statistics
         self.register_buffer("offset", 255 * torch.tensor(network.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("scale", 255 * torch.tensor(network.std).view(-1, 1, 1), persistent=False)
         self.eval()  # the trainer switches on what it trains, so frozen batch norms keep their statistics
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.fixed_statistics:
+            for module in self.modules():
+                if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                    module.eval()
+        return self
 
     def normalize(self, images: Tensor) -> Tensor:
         return images.permute(0, 3, 1, 2).to(self.scale.dtype).sub_(self.offset).div_(self.scale)

@@ -1,0 +1,76 @@
+"""The presets, run by the real command."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from safetensors import safe_open
+from torchvision import datasets, models, transforms
+
+from harness import Run, assert_same_bits, real_data
+
+QUICK = [
+    *("options.pretrained=false", "options.image_size=32", "options.eval_size=48", "options.model=mnasnet"),
+    *("steps=4", "batch_size=8", "micro_batch_size=4", "eval.every=2"),
+]
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Ten photos of each of three classes."""
+    for name in ("daisy", "roses", "tulips"):
+        for split, count in (("train", 7), ("val", 3)):
+            (folder := tmp_path / "data" / split / name).mkdir(parents=True)
+            for file in sorted((real_data("photos") / split / name).iterdir())[:count]:
+                shutil.copyfile(file, folder / file.name)
+    return tmp_path / "data"
+
+
+def test_the_saved_model_is_enough_to_repeat_the_scores_with_torchvision(tmp_path, data):
+    original = models.resnet18().state_dict()
+    torch.save(original, tmp_path / "start.pth")
+    options = [f"options.data={data}", "options.model=resnet", f"options.weights={tmp_path / 'start.pth'}"]
+    run = Run(tmp_path / "run", "classification").train(*QUICK, *options, "options.freeze=1")
+
+    with safe_open(run.out / "model.safetensors", "pt") as file:
+        classes, recipe = (json.loads(file.metadata()[key]) for key in ("classes", "preprocessing"))
+    net = models.resnet18(num_classes=len(classes)).eval()
+    net.load_state_dict({name[4:]: value for name, value in run.weights().items() if name.startswith("net.")})
+    steps = [transforms.Resize(recipe["resize"]), transforms.CenterCrop(recipe["crop"]), transforms.ToTensor()]
+    val = datasets.ImageFolder(data / "val", transforms.Compose(steps))
+    images, labels = torch.utils.data.default_collate(list(val))
+    logits = net(transforms.Normalize(recipe["mean"], recipe["std"])(images)).detach()
+
+    scores = run.metrics("val")[-1]
+    assert classes == val.classes and (scores["samples"], scores["top5"]) == (9, 1)
+    assert scores["loss"] == pytest.approx(float(torch.nn.functional.cross_entropy(logits, labels)), rel=0.02)
+    changed = {name for name, value in net.state_dict().items() if not torch.equal(value, original[name])}
+    assert changed == {"fc.weight", "fc.bias"}  # not even a batch norm's statistics
+
+
+def test_a_run_with_every_augmentation_resumes_to_the_same_bits_on_two_processes(tmp_path, data):
+    options = ["options.mixup=0.4", "options.cutmix=1", "options.color_jitter=0.2", "options.auto_augment=randaugment"]
+    arguments = [*QUICK, *options, f"options.data={data / 'train'}", "options.freeze=0", "bitwise=true"]
+    whole = Run(tmp_path / "whole", "classification/small")
+    whole.start(*arguments).expect(0, "3 of the 21 images are held out")
+    broken = Run(tmp_path / "broken", "classification/small").train(*arguments, "--stop-at", 1, status=75)
+    assert_same_bits(broken.train(*arguments, nproc=2), whole)
+
+
+def test_odd_files_are_read_and_a_damaged_one_is_named(tmp_path, data):
+    shutil.copytree(real_data("odd-images") / "pngsuite", data / "val" / "daisy" / "ünusual ones")
+    Image.new("L", (40, 30)).save(data / "val" / "roses" / "GREY.BMP")
+    (data / "val" / "roses" / "._GREY.BMP").write_text("resource fork")
+    (data / "val" / "tulips" / "cut.jpg").write_bytes(next((data / "val" / "tulips").iterdir()).read_bytes()[:2000])
+    arguments = [*QUICK, f"options.data={data}", "steps=1"]
+    Run(tmp_path / "stops", "classification").start(*arguments).expect_error(1, "cut.jpg", "bad_samples=skip")
+    run = Run(tmp_path / "skips", "classification").train(*arguments, "bad_samples=skip")
+    assert run.metrics("val")[-1]["samples"] == 9 + 1 + len(list(data.rglob("*.png")))
+
+
+def test_a_class_that_training_lacks_ends_the_command_with_status_2(tmp_path, data):
+    (data / "val" / "roses").rename(data / "val" / "rose")
+    command = Run(tmp_path / "run", "classification/small").start(*QUICK, f"options.data={data}")
+    command.expect_error(2, "'rose', which training lacks")
