@@ -8,8 +8,9 @@ import torch
 # The fork server is a fresh interpreter, and must find the harness too.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
-import harness
 from hypothesis import settings
+
+import harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -23,7 +23,16 @@ ROOT = Path(__file__).resolve().parent.parent
 TASKS = ROOT / "tests" / "tasks"
 
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["torch", "torch._dynamo", "samestep.cli.rank", "samestep.cluster.local", "harness"])
+_server.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.optim",
+        "samestep.cli.rank",
+        "samestep.cluster.local",
+        "harness",
+    ]
+)
 
 
 def real_data(name):
@@ -61,7 +70,7 @@ def wait_until(condition, seconds=90):
 class Command:
     """`samestep ARGUMENTS`, or a Python script, in a session of its own."""
 
-    running = []  # noqa: RUF012
+    running = []
 
     def __init__(self, arguments, folder, env=None, script=None):
         self._log = Path(folder) / f"output-{uuid.uuid4().hex[:8]}.txt"

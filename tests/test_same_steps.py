@@ -1,6 +1,7 @@
 """P1, P2 and P4, with real processes."""
 
 import pytest
+
 from harness import GAN, NOISY, assert_close, assert_same_bits
 
 TASKS = pytest.mark.parametrize("config", [NOISY, GAN], ids=["classifier", "gan"])

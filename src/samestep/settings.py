@@ -36,3 +36,6 @@ AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().res
 def as_list(value: Any) -> Any:
     """Let a setting that takes several values be given one."""
     return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+Patterns = Annotated[list[str], BeforeValidator(as_list)]

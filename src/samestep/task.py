@@ -69,8 +69,11 @@ class Phase:
             return False
         return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
 
+    def _call(self, batch: Any, outputs: dict[str, Any]) -> Any:
+        return self.loss(batch, dict(outputs)) if self._takes_outputs else self.loss(batch)
+
     def _run(self, batch: Any, outputs: dict[str, Any]) -> "LossResult":
-        return LossResult(self.loss(batch, dict(outputs)) if self._takes_outputs else self.loss(batch), self.name)
+        return LossResult(self._call(batch, outputs), self.name)
 
 
 class LossResult:

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -21,10 +21,28 @@ _ALIGNMENT = 64
 
 
 @dataclass
+class Elsewhere:
+    """A tensor that other processes hold, or hold parts of. All must fetch it, once, and in the same order."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    _fetch: Callable[[], Tensor]
+    was_fetched: bool = False
+
+    def cpu(self) -> Tensor:
+        self.was_fetched = True
+        return self._fetch().cpu()
+
+
+@dataclass
 class Encoded:
     structure: Any
     """JSON in which each tensor is `{"$tensor": name}`."""
-    tensors: dict[str, Tensor] = field(default_factory=dict)
+    tensors: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_spread(self) -> bool:
+        return any(isinstance(tensor, Elsewhere) for tensor in self.tensors.values())
 
     def decode(self) -> Any:
         return _decode(self.structure, self.tensors)
@@ -36,12 +54,15 @@ def encode(state: Any) -> Encoded:
     return Encoded(_encode(state, "", tensors), tensors)
 
 
-def _encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+def _encode(value: Any, path: str, tensors: dict[str, Any]) -> Any:
     def inner(item: Any, name: object) -> Any:
         return _encode(item, f"{path}/{name}" if path else str(name), tensors)
 
     if isinstance(value, Tensor):
         return _encode_tensor(value.detach(), path, tensors)
+    if isinstance(value, Elsewhere):
+        tensors[path] = value
+        return {"$tensor": path}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         return {tag: _encode_tensor(torch.from_numpy(np.array(value, order="C")), path, tensors)}
@@ -74,7 +95,7 @@ def _encode_tensor(tensor: Tensor, path: str, tensors: dict[str, Tensor]) -> Any
         return {"$sparse": _encode_tensor(tensor.to_dense(), path, tensors)}
     if tensor.dtype == torch.complex128:  # safetensors has no such type
         return {"$complex": _encode_tensor(torch.view_as_real(tensor.resolve_conj()), path, tensors)}
-    while path in tensors:
+    while path in tensors or path in ("", "__metadata__"):
         path += "'"
     tensors[path] = tensor
     return {"$tensor": path}

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import files, tensor_file
-from samestep.checkpoint.encoding import Encoded
+from samestep.checkpoint import files
 from samestep.errors import InputError
 from samestep.version import __version__
 
@@ -39,9 +38,6 @@ class Checkpoint:
     @property
     def identity(self) -> str:
         return str(self.manifest["files"][STATE]["sha256"] + self.manifest["files"][MODEL]["sha256"])
-
-    def read(self, part: str) -> Encoded | None:
-        return tensor_file.read_file(self.folder / part) if part in self.manifest["files"] else None
 
 
 def parse_manifest(text: bytes, step: int, place: object) -> dict[str, Any]:

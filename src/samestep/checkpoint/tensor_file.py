@@ -1,6 +1,6 @@
 """Safetensors files that hold encoded state.
 
-They are read with the safetensors library but written here: a save must stream, with its checksum, without another
+The safetensors library checks them, but they are written here: a save must stream, with its checksum, without another
 copy of the state and without holding Python's lock, and equal state must give equal bytes.
 """
 
@@ -8,12 +8,12 @@ import json
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors
 import torch
 
-from samestep.checkpoint.encoding import Encoded
+from samestep.checkpoint.encoding import Elsewhere, Encoded
 from samestep.errors import InputError
 
 _STRUCTURE_KEY = "samestep.structure"
@@ -38,26 +38,65 @@ def file_chunks(state: Encoded, metadata: Mapping[str, Any] | None = None) -> It
     if state.structure != _flat_structure(state.tensors):
         texts[_STRUCTURE_KEY] = json.dumps(state.structure, separators=(",", ":"))
     header: dict[str, Any] = {"__metadata__": texts}
-    ordered = sorted(state.tensors.items(), key=lambda item: (-item[1].element_size(), item[0]))  # keeps each aligned
+    ordered = _in_file_order(state)
     offset = 0
     for name, tensor in ordered:
-        span = [offset, offset := offset + tensor.nbytes]
+        span = [offset, offset := offset + tensor.shape.numel() * tensor.dtype.itemsize]
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield struct.pack("<Q", len(text)) + text
     for _, tensor in ordered:
-        if tensor.numel():
-            flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+        flat = tensor.cpu().contiguous().as_strided((tensor.shape.numel(),), (1,))
+        if len(flat):
             yield flat.view(torch.uint8).numpy().data
 
 
+def _in_file_order(state: Encoded) -> list[tuple[str, Any]]:
+    return sorted(state.tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))  # keeps each aligned
+
+
+def fetch_the_rest(state: Encoded) -> None:
+    """Keep the processes that write company: for one that does not, or whose writing has failed."""
+    for _, tensor in _in_file_order(state):
+        if isinstance(tensor, Elsewhere) and not tensor.was_fetched:
+            tensor.cpu()
+
+
+class TensorReader:
+    """Reads a file's tensors one at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> Self:
+        with safetensors.safe_open(self._path, framework="pt") as file:  # checks the whole header
+            stored = (file.metadata() or {}).get(_STRUCTURE_KEY)
+        self._file = self._path.open("rb")
+        (length,) = struct.unpack("<Q", self._file.read(8))
+        entries = {name: e for name, e in json.loads(self._file.read(length)).items() if name != "__metadata__"}
+        dtypes = {code: dtype for dtype, code in _DTYPES.items()}
+        self._starts = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
+        self.layout = {name: (entry["shape"], dtypes[entry["dtype"]]) for name, entry in entries.items()}
+        self.structure = json.loads(stored) if stored else _flat_structure(entries)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def read(self, name: str) -> torch.Tensor:
+        """Not through the library, which maps the file: all that was read would then count as memory in use."""
+        shape, dtype = self.layout[name]
+        tensor = torch.empty(shape, dtype=dtype)
+        if tensor.numel():
+            self._file.seek(self._starts[name])
+            self._file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+        return tensor
+
+
 def read_file(path: Path) -> Encoded:
-    with safetensors.safe_open(path, framework="pt") as file:
-        # Cloned: the library maps the file, and a checkpoint is deleted in time.
-        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        structure = (file.metadata() or {}).get(_STRUCTURE_KEY)
-    return Encoded(json.loads(structure) if structure else _flat_structure(tensors), tensors)
+    with TensorReader(path) as reader:
+        return Encoded(reader.structure, {name: reader.read(name) for name in reader.layout})
 
 
 def _flat_structure(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def _build(command: "TrainCommand", world: World) -> Plan:
     for goes_first in (True, False):
         with world.together(), world.watchdog.excusing("building the job"):
             if (world.member.local_rank == 0) == goes_first:
-                with kernel_settings(threads, False, world.device):
+                with kernel_settings(threads, config, world.device):
                     plan = _call_recipe(command)
     assert plan is not None
     return plan

@@ -9,6 +9,7 @@ from typing import Any
 _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
     "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
+    "sharding", "sharding_units", "activation_checkpointing",
 )  # fmt: skip
 
 
@@ -47,7 +48,7 @@ def compare_settings(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
 def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any]) -> bool:
     if any(f"{key}.".startswith(f"{harmless}.") for harmless in _HARMLESS):
         return False
-    if key == "threads":
+    if key in ("threads", "compile", "tf32"):  # these change the rounding alone
         return bool(config["bitwise"])
     if key == "recipe":
         (old_file, _, old_name), (new_file, _, new_name) = old.rpartition(":"), new.rpartition(":")

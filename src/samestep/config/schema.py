@@ -8,8 +8,9 @@ from pydantic_core import to_jsonable_python
 
 from samestep.checkpoint.settings import CheckpointSettings, InitSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
+from samestep.parallel.settings import SharedBatchNormSettings
 from samestep.report.settings import LogSettings
-from samestep.settings import Count, NonNegative, Number, PositiveCount, SettingError, Settings, Share
+from samestep.settings import Count, NonNegative, Number, Patterns, PositiveCount, SettingError, Settings, Share
 from samestep.units import Interval, Length, Time
 
 LARGEST_DEFAULT_MICRO_BATCH = 32
@@ -71,6 +72,12 @@ class Config(Settings):
     eval: EvalSettings = Field(default_factory=dict)
     checkpoint: CheckpointSettings = Field(default_factory=dict)
     log: LogSettings = Field(default_factory=dict)
+    sharding: Literal["none", "optimizer", "full"] = "none"
+    sharding_units: Patterns = []
+    activation_checkpointing: Patterns = []
+    compile: bool | Patterns = False
+    shared_batch_norm: SharedBatchNormSettings | None = None
+    tf32: bool | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: Count | None = None
     threads: PositiveCount | None = None
@@ -88,6 +95,8 @@ class Config(Settings):
         given = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
         if isinstance(given.get("ema"), bool):
             given["ema"] = {} if given["ema"] else None
+        if given.get("shared_batch_norm") is False:
+            del given["shared_batch_norm"]
         if isinstance(given.get("phases"), dict):
             given["phases"] = {name: _inherit(own, given) for name, own in given["phases"].items()}
         return given

@@ -94,6 +94,31 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(batch, lambda tensor: tensor.to(device, non_blocking=True), move)
 
 
+class Copier:
+    """Copies batches to a GPU on a stream of its own, so that the copy overlaps the step before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def copy(self, batch: Any) -> Any:
+        if self._stream is None:
+            return to_device(batch, self._device)
+        computing = torch.cuda.current_stream(self._device)
+
+        def copy_ahead(tensor: Tensor) -> Tensor:
+            if not (tensor.is_cpu and tensor.layout == torch.strided and tensor.is_pinned()):
+                return tensor.to(self._device, non_blocking=True)
+            with torch.cuda.stream(self._stream):
+                copied = tensor.to(self._device, non_blocking=True)
+            copied.record_stream(computing)  # or its memory could be reused while the step still reads it
+            return copied
+
+        moved = map_tensors(batch, copy_ahead, lambda item: to_device(item, self._device))
+        computing.wait_stream(self._stream)
+        return moved
+
+
 def detached(value: Any) -> Any:
     return map_tensors(value, Tensor.detach)
 

@@ -52,10 +52,12 @@ def permuted(length: int, key: int, start: int, stop: int) -> list[int]:
 class DataOrder:
     """Each epoch is one permutation keyed by the seed and the epoch, without its remainder."""
 
-    def __init__(self, length: int, micro_batch_sizes: Sequence[int], seed: int) -> None:
+    def __init__(
+        self, length: int, micro_batch_sizes: Sequence[int], seed: int, steps_per_epoch: int | None = None
+    ) -> None:
         self.length = length
         self.batch_size = sum(micro_batch_sizes)
-        self.steps_per_epoch = length // self.batch_size
+        self.steps_per_epoch = steps_per_epoch or length // self.batch_size
         self._edges = [0, *accumulate(micro_batch_sizes)]
         self._seed = seed
         self._block_key = (-1, -1)

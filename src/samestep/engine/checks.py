@@ -70,7 +70,7 @@ def announce(state: RunState) -> None:
     logger.info(
         "Training %s parameters on %s samples for %s steps (%.3g epochs), in batches of %d = %d micro-batch(es) "
         "of up to %d.\n%d process(es) on the %s, each with %d thread(s) and %d loader worker(s).",
-        *(f"{number:,}" for number in (trainable, len(setup.job.train), size.total_steps)),
+        *(f"{number:,}" for number in (trainable, setup.layout.train_length, size.total_steps)),
         *(size.total_steps / size.steps_per_epoch, config.batch_size, micro_batches, config.micro_batch_sizes[0]),
         *(processes, "CPU" if setup.world.device.type == "cpu" else "GPU", setup.threads, setup.workers),
     )

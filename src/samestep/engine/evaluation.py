@@ -12,6 +12,7 @@ from samestep.data.batches import on_cpu, to_device
 from samestep.data.reading import BadSample, Loaded, Request
 from samestep.engine import totals
 from samestep.engine.agreement import Agreement
+from samestep.engine.layout import EvaluationPlan
 from samestep.engine.media import Items, MediaTray, first_of_each
 from samestep.engine.metric_objects import MetricObjects, MetricResult, is_metric
 from samestep.engine.preparation import evaluation_mode
@@ -49,7 +50,7 @@ class Evaluation:
 
 class Evaluator:
     def __init__(self, state: RunState) -> None:
-        self._state = state
+        self._model = state.model
         self._setup = state.setup
         self._metrics = MetricObjects(state.setup.task)
         self._media = MediaTray()
@@ -66,7 +67,7 @@ class Evaluator:
                     if tally is None:
                         self._media.take()
                         return None
-                    evaluation.lengths[label] = len(dataset)
+                    evaluation.lengths[label] = self._setup.layout.val_length(name)
                     self._summarize(name, tally, evaluation, trial)
         evaluation.media = first_of_each(self._setup.world.gather(self._media.take()))
         evaluation.values, evaluation.is_summarized = self._setup.world.broadcast(
@@ -77,43 +78,41 @@ class Evaluator:
     @contextlib.contextmanager
     def _chosen_weights(self) -> Iterator[None]:
         """The average is evaluated inside the live task, so that the task's other attributes are up to date."""
-        ema, buffers = self._state.ema, self._state.buffers
+        ema, buffers, shards = self._model.ema, self._model.buffers, self._model.shards
         pairs = ema.pairs() if ema is not None and self._setup.config.eval.weights == "ema" else []
-        live_data = [live.data for _, live in pairs]
-        for average, live in pairs:
-            live.data = average.data if isinstance(live, torch.nn.Parameter) else average.clone()
+        # A whole parameter can point at its average. Buffers get written to, and FSDP knows its shards by address.
+        lent = [shards is None and isinstance(live, torch.nn.Parameter) for _, live in pairs]
+        live_data = [live.data if lends else live.data.clone() for (_, live), lends in zip(pairs, lent, strict=True)]
+
+        def put(values: list[torch.Tensor]) -> None:
+            for (_, live), lends, value in zip(pairs, lent, values, strict=True):
+                live.data = value if lends else live.data.copy_(value)
+
+        put([average.data for average, _ in pairs])
         try:
             buffers.remember()
             yield
         finally:
             buffers.restore()
-            for data, (_, live) in zip(live_data, pairs, strict=True):
-                live.data = data
+            put(live_data)
 
     def _tally(self, name: str, label: str, dataset: Any, agreement: Agreement | None, trial: bool) -> _Tally | None:
         setup, world = self._setup, self._setup.world
-        size, length = setup.config.eval.batch_size or 1, len(dataset)
-        batches = 1 if trial else -(-length // size)
-        own = tree.share(batches, world.rank, world.size)
-        requests = (Request(("eval", name, n, "load"), list(range(n * size, min((n + 1) * size, length)))) for n in own)
+        plan = setup.layout.evaluation_plan(name, setup.config.eval.batch_size or 1, trial=trial)
+        padding = plan.turns - len(plan.own) if self._model.shards is not None else 0
         stream = loader.stream(
             setup.reader(dataset, label, training=False),
-            requests,
-            workers=min(setup.workers, len(own)) if len(own) > 2 else 0,
+            (Request(("eval", name, n, "load"), plan.indices(n)) for n in [*plan.own, *[plan.first] * padding]),
+            workers=min(setup.workers, len(plan.own)) if len(plan.own) > 2 else 0,
             ahead=2,
             pin=world.device.type == "cuda",
             bitwise=setup.config.bitwise,
         )
-        sums = tree.TreeSum(batches, _Tally.join)
+        sums = tree.TreeSum(plan.batches, _Tally.join)
         pending = None
         with contextlib.closing(stream):
-            for turn in range(-(-batches // world.size)):
-                try:
-                    if turn < len(own) and not world.has_failed:
-                        world.watchdog.beat("evaluating")
-                        sums.add(own[turn], self._evaluate_batch(name, own[turn], next(stream)))
-                except Exception as error:
-                    world.hold_failure(error)
+            for turn in range(plan.turns):
+                self._take_turn(name, plan, turn, stream, sums)
                 if agreement is not None:  # heard one turn late, so that no process waits for another's batch
                     if pending is not None:
                         agreement.hear(pending())
@@ -125,8 +124,28 @@ class Evaluator:
         world.raise_failures()
         parts = [part for gathered in world.gather(on_cpu(sums.parts)) for part in gathered]
         with world.together():
-            tally = tree.finish(parts, batches, _Tally.join)
-        return tally
+            return tree.finish(parts, plan.batches, _Tally.join)
+
+    def _take_turn(
+        self, name: str, plan: EvaluationPlan, turn: int, stream: Iterator[Loaded], sums: tree.TreeSum[_Tally]
+    ) -> None:
+        """Sharded processes must all make a pass at each turn, so one without a batch makes one for nothing."""
+        world, is_sharded, loaded = self._setup.world, self._model.shards is not None, None
+        world.watchdog.beat("evaluating")
+        try:
+            if is_sharded or (turn < len(plan.own) and not world.has_failed):
+                loaded = next(stream)
+        except Exception as error:
+            world.hold_failure(error)
+        if is_sharded:
+            world.raise_failures()
+        try:
+            if loaded is not None:
+                tally = self._evaluate_batch(name, plan.own[turn] if turn < len(plan.own) else plan.first, loaded)
+                if turn < len(plan.own):
+                    sums.add(plan.own[turn], tally)
+        except Exception as error:
+            self._model.hold_failure(error)
 
     def _evaluate_batch(self, name: str, number: int, loaded: Loaded) -> _Tally:
         if not loaded.indices:
@@ -135,8 +154,10 @@ class Evaluator:
         batch = to_device(loaded.batch, setup.world.device)
         setup.seed("eval", name, number)
         with setup.autocast():
-            returned = setup.task.evaluate(batch)
-        self._state.buffers.restore()
+            returned = self._model.call(setup.task.evaluate, batch)
+        self._model.buffers.restore()
+        if self._model.shards is not None:
+            self._model.shards.end_pass()
         returned = {} if returned is None else {"": returned} if is_metric(returned) else returned
         if not isinstance(returned, Mapping):
             raise InputError(

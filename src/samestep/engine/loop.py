@@ -77,7 +77,7 @@ class Loop:
         self.stop_reason = None if is_finished else self._agreement.stop_reason
         self._save(in_background=False)
         recorder.weights(store.MODEL, self._state.weights("live"), in_background=False)
-        if self._state.ema is not None:
+        if self._state.model.ema is not None:
             recorder.weights(store.EMA, self._state.weights("ema"), in_background=False)
         self._world.raise_failures()
         if is_finished:
@@ -134,14 +134,11 @@ class Loop:
         unlogged_sums = self._ledger.all_unlogged_sums()
         if in_background and self._progress.skips_in_a_row:
             return  # these weights may be what is wrong, and must not push the good checkpoints out
-        parts = None
+        optimizer_states, parts = self._state.optimizer_states(), {}
         with self._world.together():
-            if self._recorder.is_writer:
+            if self._recorder.is_writer or self._setup.sharding != "none":
                 self._state.check_weights_are_finite()
                 about = {"events_offset": self._recorder.events_offset(), "job_id": self._world.member.job_id}
-                parts = self._state.encode(unlogged_sums, describe_run(self._setup) | about)
-        if parts is not None:
-            self._recorder.checkpoint(
-                self._progress.step, parts, spared=self._spare_next_save, in_background=in_background
-            )
+                parts = self._state.encode(optimizer_states, unlogged_sums, describe_run(self._setup) | about)
+        self._recorder.checkpoint(self._progress.step, parts, spared=self._spare_next_save, in_background=in_background)
         self._spare_next_save = False

@@ -5,13 +5,13 @@ import logging
 from torch import nn
 
 from samestep.config.schema import Config
-from samestep.engine.buffers import Buffers
+from samestep.engine.model import Model
 from samestep.engine.phase import PhaseRunner
-from samestep.engine.setup import Setup
 from samestep.errors import InputError, suggest
-from samestep.optim.optimizer import Optimizer, assign_groups, check_patterns
+from samestep.optim.optimizer import Optimizer, Sharding, assign_groups
 from samestep.optim.schedules import make_schedule
 from samestep.optim.settings import GroupSettings, OptimizerSettings, ScheduleSettings
+from samestep.patterns import check_patterns
 from samestep.task import Phase, Task
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,8 @@ def freeze_groups(task: Task, phases: list[Phase], config: Config) -> None:
     all_names = [name for names in _names(task).values() for name in names]
     frozen: dict[nn.Parameter, bool] = {}
     for phase in phases:
-        check_patterns(all_names, *optimizer_settings(config, phase))
+        settings, key = optimizer_settings(config, phase)
+        check_patterns(all_names, (p for group in settings.groups for p in group.match), f"{key}.groups", "parameter")
         parameters, groups = _grouped(task, phase, config)
         for name, group in groups.items():
             frozen[parameters[name]] = frozen.get(parameters[name], True) and group is not None and group.frozen
@@ -77,23 +78,30 @@ def freeze_groups(task: Task, phases: list[Phase], config: Config) -> None:
         parameter.requires_grad = False
 
 
-def make_runners(setup: Setup, phases: list[Phase], buffers: Buffers) -> list[PhaseRunner]:
+def make_runners(model: Model, phases: list[Phase]) -> list[PhaseRunner]:
     """Phases with the same module share an optimiser, unless one has optimiser settings of its own."""
+    setup = model.setup
+    sharding = None
+    if model.shards is not None:
+        sharding = Sharding(norms=model.shards.norms)
+    elif setup.sharding == "optimizer":
+        sharding = Sharding(partitioned=setup.world.partitioned)
     runners: list[PhaseRunner] = []
+    first_users: dict[nn.Module, tuple[list[nn.Parameter], Optimizer | None]] = {}
     for phase in phases:
         settings, key = optimizer_settings(setup.config, phase)
-        parameters, groups = _grouped(setup.task, phase, setup.config)
-        parameters = {name: p for name, p in parameters.items() if not ((group := groups[name]) and group.frozen)}
-        twin = next((runner for runner in runners if runner.phase.module is phase.module), None)
-        if twin is not None and twin.optimizer is not None and key == "optimizer":
-            optimizer: Optimizer | None = twin.optimizer
+        if key == "optimizer" and phase.module in first_users:
+            trained, optimizer = first_users[phase.module]
         else:
-            optimizer = Optimizer(parameters, groups, settings, key) if parameters else None
-        rates = schedule_settings(setup.config, phase)
-        schedule = make_schedule(rates, (optimizer.settings if optimizer else settings).lr, setup.size)
-        runners.append(
-            PhaseRunner(setup, phase, optimizer.parameters if optimizer else [], optimizer, schedule, buffers)
-        )
+            parameters, groups = _grouped(setup.task, phase, setup.config)
+            parameters = {name: p for name, p in parameters.items() if not ((group := groups[name]) and group.frozen)}
+            stand_ins = {name: model.stand_in(parameter) for name, parameter in parameters.items()}
+            trained = list(parameters.values())
+            optimizer = Optimizer(stand_ins, groups, settings, key, sharding) if parameters else None
+            first_users.setdefault(phase.module, (trained, optimizer))
+        lr = (optimizer.settings if optimizer else settings).lr
+        schedule = make_schedule(schedule_settings(setup.config, phase), lr, setup.size)
+        runners.append(PhaseRunner(model, phase, trained, optimizer, schedule))
     if not any(runner.optimizer for runner in runners):
         raise InputError(
             "The task has no parameter to train. Check that it has modules, and that no group freezes all."

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec
 from samestep.checkpoint import files, store
 from samestep.checkpoint.background import BackgroundWriter
 from samestep.checkpoint.encoding import Encoded, snapshot
-from samestep.checkpoint.tensor_file import file_chunks
+from samestep.checkpoint.tensor_file import fetch_the_rest, file_chunks
 from samestep.engine.media import Items
 from samestep.engine.progress import Progress
 from samestep.engine.resume import Found
@@ -123,31 +123,32 @@ class Recorder:
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / f"step-{step:08d}.png").write_bytes(content)
 
-    @_writes
     def weights(self, name: str, weights: Encoded, *, in_background: bool) -> None:
-        self._writer.wait()
-        copy = snapshot({name: weights})[name] if in_background else weights
-        path = self.folder.path / name
+        def write(parts: dict[str, Encoded], held_seconds: float) -> None:
+            with files.explaining(f"write {self.folder.path / name}"):
+                files.replace_file(self.folder.path / name, file_chunks(parts[name], self._setup.job.metadata))
 
-        def write() -> None:
-            with files.explaining(f"write {path}"):
-                files.replace_file(path, file_chunks(copy, self._setup.job.metadata))
+        self._write({name: weights}, write, in_background)
 
-        self._writer.start(write)
-        if not in_background:
-            self._writer.wait()
-
-    @_writes
     def checkpoint(self, step: int, parts: dict[str, Encoded], *, spared: bool, in_background: bool) -> None:
-        started = time.monotonic()
-        self._writer.wait()  # first, so that there is never more than one copy
-        if in_background:
-            parts = snapshot(parts)
-        self._writer.start(functools.partial(self._save, step, parts, spared, time.monotonic() - started))
+        self._write(parts, functools.partial(self._save, step, spared), in_background)
+
+    def _write(
+        self, parts: dict[str, Encoded], job: Callable[[dict[str, Encoded], float], None], in_background: bool
+    ) -> None:
+        """A collective if the state is spread over the processes; it is then written at once, and not copied."""
+        in_background &= not any(part.is_spread for part in parts.values())
+        if self.is_writer:
+            started = time.monotonic()
+            self._writer.wait()  # first, so that there is never more than one copy
+            own = snapshot(parts) if in_background else parts
+            self._writer.start(functools.partial(job, own, time.monotonic() - started))
         if not in_background:
             self._writer.wait()
+            for part in parts.values():
+                fetch_the_rest(part)
 
-    def _save(self, step: int, parts: dict[str, Encoded], spared: bool, held_seconds: float) -> None:
+    def _save(self, step: int, spared: bool, parts: dict[str, Encoded], held_seconds: float) -> None:
         started = time.monotonic()
         checkpoints, metadata = self.folder.checkpoints, self._setup.job.metadata
         with files.explaining(f"save the checkpoint {checkpoints.path(step)}"):

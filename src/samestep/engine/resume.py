@@ -6,17 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from samestep.checkpoint import store
-from samestep.checkpoint.encoding import Encoded
 from samestep.config.changes import Change, compare_settings, differences
 from samestep.config.schema import Config
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import Setup
 from samestep.errors import InputError, RunError
 from samestep.optim.schedules import follows_run_length
-from samestep.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -48,34 +44,15 @@ def find_checkpoint(folder: RunFolder) -> Found:
     return Found(checkpoint, damaged)
 
 
-def share_checkpoint(world: World, checkpoint: store.Checkpoint | None, source: int) -> dict[str, Any]:
-    """A collective. One process reads, and the others need not see its files."""
-    parts: dict[str, Encoded] = {}
-    with world.together(), world.watchdog.excusing("reading the checkpoint"):
-        if world.rank == source and checkpoint is not None:
-            read = {name: checkpoint.read(name) for name in store.PARTS if name != store.BEST}
-            parts = {name: part for name, part in read.items() if part is not None}
-    outline = {
-        name: (part.structure, {key: (tensor.shape, tensor.dtype) for key, tensor in part.tensors.items()})
-        for name, part in parts.items()
-    }
-    outline = world.broadcast(outline, source)
-    if world.rank != source:
-        for name, (structure, layout) in outline.items():
-            parts[name] = Encoded(structure, {key: torch.empty(s, dtype=dtype) for key, (s, dtype) in layout.items()})
-    world.broadcast_tensors([tensor for part in parts.values() for tensor in part.tensors.values()], source)
-    return {name: part.decode() for name, part in parts.items()}
-
-
 def describe_run(setup: Setup) -> dict[str, Any]:
     """What must be the same on every process, and what a resume is compared with."""
     job = setup.job
-    val_samples = {name: len(dataset) for name, dataset in job._val_sets.items()}
+    val_samples = {name: setup.layout.val_length(name) for name in job._val_sets}
     return {
         "config": setup.config.plain(),
         "total_steps": setup.size.total_steps,
         "data": {
-            "training samples": None if job.train is None else len(job.train),
+            "training samples": setup.layout.train_length,
             "validation samples": val_samples.get("") if list(val_samples) == [""] else json.dumps(val_samples),
             "metadata": json.loads(json.dumps(dict(job.metadata))),
         },

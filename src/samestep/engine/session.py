@@ -7,17 +7,20 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.checkpoint import files, store
+from samestep.checkpoint import files
 from samestep.checkpoint.lock import FolderLock
 from samestep.config.changes import Change, compare_settings
 from samestep.config.schema import Config
 from samestep.engine import checks, resume
+from samestep.engine.assembly import build_state
 from samestep.engine.kernels import kernel_settings
+from samestep.engine.layout import Split
 from samestep.engine.loop import Loop
 from samestep.engine.recorder import Recorder
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import make_setup
-from samestep.engine.state import RunState, build_state
+from samestep.engine.state import RunState
+from samestep.engine.stored_run import StoredRun
 from samestep.errors import describe
 from samestep.parallel.world import World
 from samestep.report import machine
@@ -41,6 +44,7 @@ class Plan:
     accept_changes: bool = False
     reset_optimizer: bool = False
     defaulted_options: frozenset[str] = frozenset()
+    split: Split = field(default_factory=Split)
 
 
 @dataclass
@@ -63,17 +67,19 @@ def load_state(plan: Plan, world: World, earlier: LiveRun | None, *, to_train: b
     if earlier is not None and earlier.checkpoint_identity == identity:
         found.events_offset = earlier.events_offset
         return earlier, found
-    stored = resume.share_checkpoint(world, found.checkpoint, 0) if identity else None
-    about = stored[store.STATE] if stored else {}
-    with world.together():
-        setup = make_setup(plan.job, plan.config.resolved(about.get("config")), world)
+    stored = StoredRun(world, found.checkpoint, 0) if identity else None
+    about = stored.state if stored else {}
+    config = plan.config.resolved(about.get("config"))
+    if not to_train:  # sharding cannot be undone, and the task may yet be trained
+        config = config.model_copy(update={"sharding": "none"})
+    setup = make_setup(plan.job, config, world, plan.split)
     checks.check_ranks_match(setup)
     with world.together():
         is_training = stored is not None and to_train
         changes = resume.judge_changes(setup, about, plan.defaulted_options, plan.accept_changes) if is_training else []
     # After a restart by the launcher, a checkpoint of this same job has had its reset.
     reset = plan.reset_optimizer and not (world.member.job_id and about.get("job_id") == world.member.job_id)
-    with kernel_settings(setup.threads, setup.config.bitwise, world.device):
+    with kernel_settings(setup.threads, setup.config, world.device):
         changed = {change.key for change in changes if change.alters_steps}
         state = build_state(setup, stored, changed=changed, reset_optimizer=reset)
     if reset and stored:
@@ -103,7 +109,7 @@ class Session:
                 self.live = live
                 return
             recorder = Recorder(setup, self._folder, self._world.is_first)
-            with kernel_settings(setup.threads, setup.config.bitwise, self._world.device):
+            with kernel_settings(setup.threads, setup.config, self._world.device):
                 checks.check_evaluation(state)
                 with recorder.recording(state.progress, found), self._reporting_failure(state, recorder):
                     self._announce(live, recorder, resumed=live.checkpoint_identity is not None)

@@ -3,6 +3,7 @@
 import contextlib
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from samestep.cluster import resources
 from samestep.config.schema import Config
 from samestep.data.order import DataOrder
 from samestep.data.reading import BatchReader
-from samestep.errors import InputError
+from samestep.engine.layout import Layout, Split
+from samestep.parallel import tree
 from samestep.parallel.world import World
 from samestep.randomness import seed_generators
 from samestep.task import Job, Task
@@ -26,6 +28,7 @@ class Setup:
     job: Job
     config: Config
     world: World
+    layout: Layout
     order: DataOrder | None
     """None for a job that is only evaluated."""
     size: RunSize
@@ -35,6 +38,15 @@ class Setup:
     @property
     def task(self) -> Task:
         return self.job.task
+
+    @property
+    def sharding(self) -> str:
+        return self.config.sharding if self.world.size > 1 else "none"
+
+    @cached_property
+    def own_positions(self) -> range:
+        """This process's micro-batches in every step."""
+        return tree.share(len(self.config.micro_batch_sizes), self.world.rank, self.world.size)
 
     def seed(self, *position: int | str) -> None:
         seed_generators(self.config.seed, *position, device=self.world.device)
@@ -57,15 +69,13 @@ def choose_resources(config: Config, world: World) -> tuple[int, int]:
     return workers, config.threads or resources.choose_threads(cores, workers)
 
 
-def make_setup(job: Job, config: Config, world: World) -> Setup:
+def make_setup(job: Job, config: Config, world: World, split: Split) -> Setup:
+    """A collective."""
+    layout = Layout(job, world, split)
     order, size = None, RunSize(config.batch_size, 1, 0)
     if job.train is not None:
-        if (length := len(job.train)) < config.batch_size:
-            raise InputError(
-                f"batch_size is {config.batch_size}, but the training set has only {length} samples. "
-                f"Set batch_size to {length} or less."
-            )
-        order = DataOrder(length, config.micro_batch_sizes, config.seed)
+        with world.together():
+            order = layout.training_order(config.micro_batch_sizes, config.seed)
         total_steps = config.steps or (config.epochs or 1) * order.steps_per_epoch
         size = RunSize(config.batch_size, order.steps_per_epoch, total_steps)
-    return Setup(job, config, world, order, size, *choose_resources(config, world))
+    return Setup(job, config, world, layout, order, size, *choose_resources(config, world))

@@ -4,15 +4,14 @@ import contextlib
 from collections.abc import Iterator
 
 from samestep.data import loader
-from samestep.data.batches import to_device
+from samestep.data.batches import Copier
 from samestep.data.reading import BadSample, Loaded, Request
 from samestep.engine.agreement import Agreement
 from samestep.engine.ledger import Ledger
 from samestep.engine.media import MediaTray, first_of_each
-from samestep.engine.phase import MicroBatch
+from samestep.engine.passes import MicroBatch
 from samestep.engine.recorder import Recorder
 from samestep.engine.state import RunState
-from samestep.parallel import tree
 from samestep.task import Task
 
 
@@ -23,7 +22,9 @@ class Stepper:
         self._agreement = agreement
         self._ledger = ledger
         self._recorder = recorder
-        self._positions = tree.share(len(setup.config.micro_batch_sizes), setup.world.rank, setup.world.size)
+        passes = -(-len(setup.config.micro_batch_sizes) // setup.world.size) if state.model.shards else 0
+        self._positions = [*setup.own_positions, *[0] * (passes - len(setup.own_positions))]
+        self._copier = Copier(setup.world.device)
         self._has_hook = type(setup.task).before_step is not Task.before_step
         self._media = MediaTray(self._announce_news)
         self._bad_samples: list[BadSample] = []
@@ -65,11 +66,11 @@ class Stepper:
         except Exception as error:
             world.hold_failure(error)
         runners = [runner for runner in state.runners if runner.runs_at(step)]
-        records = [runner.run(step, micro_batches, self._positions, self._agreement) for runner in runners]
+        records = [runner.run(step, micro_batches, self._setup.own_positions, self._agreement) for runner in runners]
         if not runners:
             self._agreement.confer()
-        if state.ema is not None:
-            state.ema.update()
+        if state.model.ema is not None:
+            state.model.ema.update()
         state.advance()
         self._share_news(step)
         self._ledger.add([record for record in records if record is not None])
@@ -77,13 +78,14 @@ class Stepper:
     def _load(self, step: int) -> list[MicroBatch]:
         world = self._setup.world
         micro_batches = []
-        for position in self._positions:
+        for turn, position in enumerate(self._positions):
             world.watchdog.beat("loading", step)
             loaded = next(self._loaded)
             if loaded.bad:
                 self._bad_samples += loaded.bad
                 self._announce_news()
-            micro_batches.append(MicroBatch(position, loaded.indices, to_device(loaded.batch, world.device)))
+            is_padding = turn >= len(self._setup.own_positions)
+            micro_batches.append(MicroBatch(position, loaded.indices, self._copier.copy(loaded.batch), is_padding))
         return micro_batches
 
     def _share_news(self, step: int) -> None:
@@ -92,6 +94,6 @@ class Stepper:
             everyone = self._setup.world.gather((self._bad_samples, media))
             self._bad_samples, media = [], first_of_each(items for _, items in everyone)
             bad = [sample for samples, _ in everyone for sample in samples]
-            self._ledger.note_bad_samples(bad, {"training": len(self._setup.job.train)}, step + 1)
+            self._ledger.note_bad_samples(bad, {"training": self._setup.layout.train_length or 0}, step + 1)
         if media:
             self._recorder.media(media, "train", step)

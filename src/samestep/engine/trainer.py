@@ -102,7 +102,7 @@ class Trainer:
             live = self._session and self._session.live
             live = live or load_state(self._plan, world, None, to_train=False)[0]
             setup = live.state.setup
-            with kernel_settings(setup.threads, setup.config.bitwise, world.device):
+            with kernel_settings(setup.threads, setup.config, world.device):
                 evaluation = Evaluator(live.state).run()
         assert evaluation is not None
         return evaluation.values

@@ -1,6 +1,8 @@
 """The exponential moving average of a task's weights."""
 
 import copy
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,10 +29,11 @@ def copy_for_average(task: nn.Module) -> nn.Module:
 
 
 class Ema:
-    def __init__(self, task: nn.Module, decay: float) -> None:
-        self.module = copy_for_average(task)
+    def __init__(self, task: nn.Module, average: nn.Module, decay: float, own_part: Callable[[Any], Tensor]) -> None:
+        self.module = average
         self._decay = decay
-        self._parameters = list(zip(self.module.parameters(), task.parameters(), strict=True))
+        twins = zip(average.parameters(), task.parameters(), strict=True)
+        self._parameters = [(own_part(mine), own_part(theirs)) for mine, theirs in twins]
         # By owner and name, because code may assign a new tensor to a buffer.
         self._buffers = [
             (mine._buffers, theirs._buffers, name)

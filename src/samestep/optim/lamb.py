@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def _whole_norms(tensors: list[Tensor]) -> Tensor:
+def whole_norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
 
 
@@ -25,16 +25,17 @@ class Lamb(torch.optim.Optimizer):
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "max_grad_norm": max_grad_norm}
         super().__init__(params, defaults)
-        self.norms: Callable[[list[Tensor]], Tensor] = _whole_norms
+        self.norms: Callable[[list[Tensor]], Tensor] = whole_norms
         """Replaced where each process holds only a part of every tensor."""
+        self.grad_norm: Tensor | None = None
+        """The norm of all gradients, if the caller knows it; this optimiser may hold only some of them."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
-        if not gradients:
-            return
-        limit = self.defaults["max_grad_norm"]
-        divisor = (torch.linalg.vector_norm(self.norms(gradients)) / limit).clamp(min=1) if limit else None
+        norm, limit = self.grad_norm, self.defaults["max_grad_norm"]
+        if norm is None and (found := [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None]):
+            norm = torch.linalg.vector_norm(self.norms(found))
+        divisor = (norm / limit).clamp(min=1) if limit and norm is not None else None
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             if parameters := [p for p in group["params"] if p.grad is not None]:

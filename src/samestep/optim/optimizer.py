@@ -1,38 +1,42 @@
 """An optimiser built from settings, over named parameters, with state that is stored under those names."""
 
+import functools
 import inspect
-from fnmatch import fnmatchcase
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samestep.errors import InputError, abridge, suggest
+from samestep.errors import InputError, suggest
 from samestep.optim.lamb import Lamb
+from samestep.optim.lars import Lars
 from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings
+from samestep.patterns import matches
 
 _FUSABLE: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-_BUILT_IN: dict[str, Any] = {**_FUSABLE, "lamb": Lamb}
+_BUILT_IN: dict[str, Any] = {**_FUSABLE, "lamb": Lamb, "lars": Lars}
+# These look at one number at a time, or can be given their norms, so they work on a part of the model.
+_SHARDABLE = (*_BUILT_IN, "adabelief", "adadelta", "adagrad", "adamax", "lion", "nadamw", "radam", "rmsprop")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How an optimiser's work is shared among processes: by whole parameters, or by a shard of each."""
+
+    partitioned: Callable[..., Any] | None = None
+    norms: Callable[[list[Tensor]], Tensor] | None = None
 
 
 def assign_groups(
     parameters: dict[str, nn.Parameter], aliases: dict[nn.Parameter, list[str]], settings: OptimizerSettings
 ) -> dict[str, GroupSettings | None]:
     """Each parameter's group. A tied parameter answers to each of its names."""
-
-    def matches(parameter: nn.Parameter, pattern: str) -> bool:
-        return any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for name in aliases[parameter])
-
     return {
-        name: next((g for g in settings.groups if any(matches(parameter, pattern) for pattern in g.match)), None)
+        name: next((g for g in settings.groups if any(matches(alias, g.match) for alias in aliases[parameter])), None)
         for name, parameter in parameters.items()
     }
-
-
-def check_patterns(names: list[str], settings: OptimizerSettings, key: str) -> None:
-    for pattern in (pattern for group in settings.groups for pattern in group.match):
-        if not any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for name in names):
-            raise InputError(f"{key}.groups: '{pattern}' matches no parameter. They are {abridge(names, 12)}.")
 
 
 def _find_class(name: str, key: str) -> Any:
@@ -74,11 +78,14 @@ class Optimizer:
         groups: dict[str, GroupSettings | None],
         settings: OptimizerSettings,
         key: str,
+        sharding: Sharding | None,
     ) -> None:
         self.settings = settings
         self.is_built_in = settings.name in _BUILT_IN
         factory = _find_class(settings.name, key)
         arguments = _arguments(settings, factory, key)
+        if sharding is not None and settings.name not in _SHARDABLE:
+            raise InputError(f"{key}.name: '{settings.name}' cannot be sharded. These can: {', '.join(_SHARDABLE)}.")
         if settings.name in _FUSABLE and not {"fused", "foreach", "dampening", "differentiable"} & arguments.keys():
             arguments["fused"] = all(map(_can_fuse, parameters.values())) or None
         self.is_fused = self.is_built_in and bool(arguments.get("fused"))
@@ -90,31 +97,38 @@ class Optimizer:
                 decay = 0.0
             members.setdefault((group.lr_scale if group else 1.0, decay), []).append(name)
         self._lr_scales = [lr_scale for lr_scale, _ in members]
-        self._parameters = {name: parameters[name] for names in members.values() for name in names}
         param_groups = [
             {"params": [parameters[name] for name in names], **({} if decay is None else {"weight_decay": decay})}
             for (_, decay), names in members.items()
         ]
+        partitioned = sharding and sharding.partitioned
+        self.is_partitioned = partitioned is not None
         try:
-            self._inner: torch.optim.Optimizer = factory(param_groups, lr=settings.lr, **arguments)
+            build = functools.partial(partitioned, factory) if partitioned else factory
+            self._outer = build(param_groups, lr=settings.lr, **arguments)
         except (ValueError, TypeError, RuntimeError, AssertionError, IndexError) as error:
             raise InputError(f"{key}: '{settings.name}' refuses these settings: {error}") from None
+        self._inner: Any = self._outer.optim if partitioned else self._outer
+        if sharding is not None and sharding.norms is not None and isinstance(self._inner, Lamb | Lars):
+            self._inner.norms = sharding.norms
+        # From here on, only those that this process updates.
+        names = {parameter: name for name, parameter in parameters.items()}
+        self._parameters = {names[p]: p for group in self._inner.param_groups for p in group["params"]}
 
-    @property
-    def parameters(self) -> list[nn.Parameter]:
-        return list(self._parameters.values())
+    def holds(self, name: str) -> bool:
+        return name in self._parameters
 
-    def step(self, lr: float, skip: Tensor | None = None) -> None:
+    def step(self, lr: float, grad_norm: Tensor, skip: Tensor | None = None) -> None:
         """A fused optimiser can be told on the device to `skip`, so that the host need not know."""
-        for group, lr_scale in zip(self._inner.param_groups, self._lr_scales, strict=True):
+        for group, lr_scale in zip(self._outer.param_groups, self._lr_scales, strict=True):
             group["lr"] = lr * lr_scale
         if self.is_fused and self.settings.momentum:
             self._start_momentum()
-        if skip is not None:
-            self._inner.found_inf = skip.float()  # type: ignore[attr-defined]
-        self._inner.step()
-        if skip is not None:
-            del self._inner.found_inf  # type: ignore[attr-defined]
+        if isinstance(self._inner, Lamb):
+            self._inner.grad_norm = grad_norm
+        if self.is_fused:
+            self._inner.found_inf = None if skip is None else skip.float()
+        self._outer.step()
 
     def _start_momentum(self) -> None:
         """Fused SGD starts all of its buffers at once or none, and leaves them unset if that step is skipped."""
@@ -151,6 +165,8 @@ class Optimizer:
         for position, group in enumerate(groups):  # counters; if the groups have changed, any group's will do
             group.update(stored["groups"][min(position, len(stored["groups"]) - 1)])
         self._inner.load_state_dict({**stored["rest"], "state": state | stored["shared"], "param_groups": groups})
+        for outer, inner in zip(self._outer.param_groups, self._inner.param_groups, strict=True):
+            outer.update({key: value for key, value in inner.items() if self._is_learnt(key)})
 
 
 def _is_norm_or_bias(name: str, parameter: Tensor) -> bool:

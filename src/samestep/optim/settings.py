@@ -15,6 +15,7 @@ BUILT_IN_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8},
     "adamw": {"weight_decay": 0.01, "betas": (0.9, 0.999), "eps": 1e-8},
     "lamb": {"weight_decay": 0.01, "betas": (0.9, 0.999), "eps": 1e-6},
+    "lars": {"weight_decay": 1e-6, "momentum": 0.9, "eps": 1e-8},
 }
 OPTIMIZER_KEYS = ("weight_decay", "momentum", "nesterov", "betas", "eps")
 

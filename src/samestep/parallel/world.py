@@ -47,8 +47,10 @@ class World:
         self.device = device
         self.reads_freely = device.type == "cpu"
         """Whether a tensor's value can be read without waiting for an accelerator."""
+        self.in_training_pass = False
         self.watchdog = Watchdog(member, store)
         self._store = store
+        self._backend = "nccl" if device.type == "cuda" else "gloo"
         self._host_group: Any = None
         self._device_group: Any = None
         self._failure: Exception | None = None
@@ -58,7 +60,7 @@ class World:
         return self.rank == 0
 
     def _join_groups(self) -> None:
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        backend = self._backend
         if dist.is_initialized():  # by the user's script, with a timeout and backend of its own
             self._device_group = dist.new_group(backend=backend, timeout=_NO_TIMEOUT)
         else:
@@ -82,8 +84,30 @@ class World:
         finally:
             self.watchdog.stop_waiting()
 
-    def all_reduce(self, tensor: Tensor) -> None:
-        self._collective(dist.all_reduce, _as_real(tensor), group=self._device_group)
+    def subgroup(self, size: int) -> Any:
+        """A collective: this process's group, when neighbouring ranks form groups of this size."""
+        if size == self.size:
+            return self._device_group
+        return self._collective(dist.new_subgroups, size, timeout=_NO_TIMEOUT, backend=self._backend)[0]
+
+    def device_mesh(self) -> Any:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        return DeviceMesh.from_group(self._device_group or dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+
+    def partitioned(self, optimizer_class: Any, groups: list[dict[str, Any]], **defaults: Any) -> Any:
+        """An optimiser whose state is shared out among the processes, each of which updates its own parameters."""
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        zero: Any = ZeroRedundancyOptimizer(groups, optimizer_class, self._device_group, **defaults)
+        zero._sync_params = functools.partial(self._collective, zero._sync_params)
+        return zero
+
+    def all_reduce(self, tensor: Tensor, group: Any = None) -> None:
+        self._collective(dist.all_reduce, _as_real(tensor), group=group or self._device_group)
+
+    def reduce_scatter(self, own_part: Tensor, whole: Tensor) -> None:
+        self._collective(dist.reduce_scatter, own_part, list(whole.view(self.size, -1)), group=self._device_group)
 
     def all_to_all(self, outgoing: Tensor, rows_from: list[int]) -> Tensor:
         """Send an equal number of rows to each process, and return those received."""

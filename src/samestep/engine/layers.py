@@ -1,0 +1,105 @@
+"""Changes to how some of a task's modules run: shared batch norm, recomputed activations, compilation."""
+
+import contextlib
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from samestep import patterns
+from samestep.engine.setup import Setup
+from samestep.errors import InputError
+from samestep.parallel.batch_norm import SharedStatistics
+from samestep.parallel.shards import is_called
+
+logger = logging.getLogger(__name__)
+
+_ADAPTED = "_samestep_adapted"
+
+
+def undo_adaptations(task: nn.Module) -> None:
+    """For a task that an earlier trainer has used."""
+    for module in task.modules():
+        if vars(module).pop(_ADAPTED, False):
+            vars(module).pop("forward", None)
+            vars(module).pop("_compiled_call_impl", None)
+
+
+def share_batch_norm(setup: Setup) -> SharedStatistics | None:
+    """A collective."""
+    settings, world = setup.config.shared_batch_norm, setup.world
+    if settings is None or setup.order is None:
+        return None
+    layers = {name: m for name, m in setup.task.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+    size = world.size if settings.group_size == "all" else settings.group_size
+    micro_batches = len(setup.config.micro_batch_sizes)
+    with world.together():
+        patterns.check_patterns(list(layers), settings.match, "shared_batch_norm.match", "batch-norm layer")
+        if world.size % size:
+            raise InputError(f"shared_batch_norm: {world.size} process(es) cannot form groups of {size}.")
+        if size > 1 and micro_batches % world.size:
+            raise InputError(
+                f"shared_batch_norm needs equal numbers of micro-batches, but {world.size} processes share "
+                f"{micro_batches}. Choose batch_size and micro_batch_size to give a multiple of {world.size}."
+            )
+    if size == 1:
+        return None
+    logger.warning("Batch norm is shared by %d processes, so the result now depends on the process count.", size)
+    shared = SharedStatistics(world, size)
+    for name, layer in layers.items():
+        if patterns.matches(name, settings.match):
+            shared.install(layer)
+            vars(layer)[_ADAPTED] = True
+    return shared
+
+
+def recompute_and_compile(setup: Setup) -> None:
+    task, config = setup.task, setup.config
+    for name in called_modules(task, config.activation_checkpointing, "activation_checkpointing"):
+        _recompute(task.get_submodule(name))
+    compiled = ["*"] * config.compile if isinstance(config.compile, bool) else config.compile
+    for module in map(task.get_submodule, called_modules(task, compiled, "compile")):
+        if any(True for _ in module.parameters()):
+            # Left to itself, the compiler changes its kernels once a process has seen a second shape.
+            module.compile(dynamic=False if config.bitwise else None)
+            vars(module)[_ADAPTED] = True
+
+
+def called_modules(task: nn.Module, wanted: list[str], key: str) -> list[str]:
+    """The outermost modules that match. A list of modules is never called itself, and stands for its members."""
+    names = [name for name, module in task.named_modules() if name and is_called(module)]
+    return patterns.outermost(names, wanted, key)
+
+
+def _recompute(module: nn.Module) -> None:
+    inner = module.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return inner(*args, **kwargs)
+        if torch.compiler.is_compiling():  # the compiler recomputes without side effects by itself
+            return checkpoint(inner, *args, use_reentrant=False, **kwargs)
+        before = [(m, name, b.clone()) for m in module.modules() for name, b in m._buffers.items() if b is not None]
+        contexts = (contextlib.nullcontext(), _EarlierBuffers(before))
+        return checkpoint(inner, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+
+    module.forward = forward
+    vars(module)[_ADAPTED] = True
+
+
+class _EarlierBuffers:
+    """The second forward pass sees the buffers that the first saw, and leaves no mark on them."""
+
+    def __init__(self, before: list[tuple[nn.Module, str, Tensor]]) -> None:
+        self._before = before
+
+    def __enter__(self) -> None:
+        self._live = [module._buffers[name] for module, name, _ in self._before]
+        for module, name, buffer in self._before:
+            module._buffers[name] = buffer.clone()
+
+    def __exit__(self, *error: object) -> None:
+        for (module, name, _), live in zip(self._before, self._live, strict=True):
+            module._buffers[name] = live

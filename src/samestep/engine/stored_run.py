@@ -1,0 +1,48 @@
+"""A checkpoint as all processes read it: one has the files, and the others need not see them."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.checkpoint import store
+from samestep.checkpoint.encoding import Encoded
+from samestep.checkpoint.tensor_file import TensorReader
+from samestep.parallel.world import World
+
+_CHUNK_BYTES = 32 << 20
+
+
+class StoredRun:
+    """Making one, and each of its methods, is a collective."""
+
+    def __init__(self, world: World, checkpoint: store.Checkpoint | None, source: int) -> None:
+        self._world, self._source = world, source
+        self._checkpoint = checkpoint if world.rank == source else None
+        self.state: dict[str, Any] = self.read(store.STATE) or {}
+
+    def read(
+        self, part: str, keep: Callable[[str, Tensor], Tensor] = lambda key, tensor: tensor
+    ) -> dict[str, Any] | None:
+        """Tensors arrive a few at a time, and `keep` may cut each down to this process's share."""
+        world, checkpoint, reader = self._world, self._checkpoint, None
+        with contextlib.ExitStack() as stack:
+            with world.together():
+                if checkpoint is not None and part in checkpoint.manifest["files"]:
+                    reader = stack.enter_context(TensorReader(checkpoint.folder / part))
+            if (outline := world.broadcast(reader and (reader.structure, reader.layout), self._source)) is None:
+                return None
+            structure, layout = outline
+            kept: dict[str, Tensor] = {}
+            chunk: dict[str, Tensor] = {}
+            size = 0
+            for key, (shape, dtype) in layout.items():
+                chunk[key] = reader.read(key) if reader else torch.empty(shape, dtype=dtype)
+                size += chunk[key].nbytes
+                if size >= _CHUNK_BYTES or len(kept) + len(chunk) == len(layout):
+                    world.broadcast_tensors(list(chunk.values()), self._source)
+                    kept |= {key: keep(key, tensor) for key, tensor in chunk.items()}
+                    chunk, size = {}, 0
+        return Encoded(structure, kept).decode()

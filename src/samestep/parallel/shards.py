@@ -1,0 +1,158 @@
+"""Parameters cut into one shard for each process, by FSDP2."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from samestep.errors import RunError
+from samestep.parallel.exchange import Terms
+from samestep.parallel.world import World
+
+_SMALLEST_UNIT = 1_000_000
+_CALL = "_samestep_call"
+
+
+def is_sharded(tensor: Any) -> bool:
+    return type(tensor).__name__ == "DTensor"  # by name: importing it takes seconds
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def default_units(task: nn.Module) -> list[str]:
+    """The large members of lists and sequences: a network's blocks, which are called, and are not looked into."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, container in task.named_modules()
+        if isinstance(container, nn.ModuleList | nn.Sequential)
+        for name, member in container.named_children()
+        if is_called(member) and sum(parameter.numel() for parameter in member.parameters()) >= _SMALLEST_UNIT
+    ]
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def is_called(module: nn.Module) -> bool:
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
+
+
+class Shards:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._units: list[Any] = []
+        self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
+        self.gradient_factor: Tensor | float = 1.0
+        """The weight of the present micro-batch's gradients; 0 for a pass that only keeps the others company."""
+
+    def shard(self, root: nn.Module, units: Iterable[str]) -> None:
+        """Each unit is gathered only while it is called; the rest of `root`, for the whole of `call`."""
+        from torch.distributed import fsdp
+
+        for parameter in root.parameters():
+            parameter.data = parameter.data.contiguous()
+        whole = {parameter for parameter in root.parameters() if parameter.dim() == 0}
+        uses = _uses(root)  # a module with a weight that is tied to one outside it cannot be a unit
+        units = [n for n in units if all(uses[key] == own for key, own in _uses(root.get_submodule(n)).items())]
+        mesh = self._world.device_mesh()
+        for name in [*sorted(units, key=lambda name: (-name.count("."), name)), ""]:
+            unit: Any = root.get_submodule(name)
+            fsdp.fully_shard(unit, mesh=mesh, ignored_params=whole)
+            unit.set_custom_all_gather(_Collective(self, name, self._all_gather))
+            unit.set_custom_reduce_scatter(_Collective(self, name, self._reduce_scatter))
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            self._units.append(unit)
+        setattr(root, _CALL, lambda function, *arguments: function(*arguments))
+        fsdp.register_fsdp_forward_method(root, _CALL)
+
+    @staticmethod
+    def call(root: nn.Module, function: Callable[..., Any], *arguments: Any) -> Any:
+        return getattr(root, _CALL)(lambda: function(*arguments))
+
+    def end_pass(self, parameters: Sequence[nn.Parameter] = ()) -> Terms:
+        """Frees what was gathered, and takes the shards of these parameters' gradients."""
+        for unit in self._units:
+            unit.reshard()
+        gradients = [None if parameter.grad is None else local_part(parameter.grad) for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        self.keep_in_step("the end of its pass", [gradient is None for gradient in gradients])
+        return gradients
+
+    def stand_in(self, parameter: nn.Parameter) -> nn.Parameter:
+        """A plain parameter on the memory of this process's shard, for the optimiser."""
+        if is_sharded(parameter) and parameter not in self._stand_ins:
+            self._stand_ins[parameter] = nn.Parameter(local_part(parameter).detach())
+        return self._stand_ins.get(parameter, parameter)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        rows = -(-len(whole) // self._world.size)
+        return whole[self._world.rank * rows : (self._world.rank + 1) * rows].clone()
+
+    def join(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
+        """A collective: the whole tensor, of this shape."""
+        rows = -(-shape[0] // self._world.size)
+        padded = shard.new_zeros(rows, *shape[1:])
+        padded[: len(shard)] = shard.detach()
+        gathered = shard.new_empty(self._world.size, *padded.shape)
+        self._world.all_gather(gathered, padded)
+        return gathered.flatten(0, 1)[: shape[0]]
+
+    def norms(self, tensors: list[Tensor]) -> Tensor:
+        """A collective: each tensor's norm over all its shards. Scalars are whole everywhere, and count once."""
+        own = [tensor if tensor.dim() or self._world.is_first else tensor * 0 for tensor in tensors]
+        squares = torch.stack(torch._foreach_norm(own)).square()
+        self._world.all_reduce(squares)
+        return squares.sqrt()
+
+    def keep_in_step(self, place: str, detail: object) -> None:
+        """Processes that went different ways would wait for each other for ever, or add the wrong gradients."""
+        mark = int.from_bytes(hashlib.blake2b(repr((place, detail)).encode(), digest_size=3).digest())
+        total, squares = self._world.add_counts([mark, mark * mark % 2**40])
+        if (total, squares) != (self._world.size * mark, self._world.size * (mark * mark % 2**40)):
+            places = self._world.gather(place)
+            other = next((rank for rank, theirs in enumerate(places) if theirs != places[0]), None)
+            found = "they have gradients for different ones"
+            if other is not None:
+                found = f"rank 0 is at {places[0]}, and rank {other} at {places[other]}"
+            with self._world.together():
+                raise RunError(
+                    f"With sharding: full, every micro-batch must use the same parameters, but {found}.\n"
+                    "Use sharding: optimizer for this task, or make every micro-batch call every layer."
+                )
+
+    def _all_gather(self, output_tensor: Tensor, input_tensor: Tensor) -> None:
+        self._world.all_gather(output_tensor.view(self._world.size, -1), input_tensor)
+
+    def _reduce_scatter(self, output_tensor: Tensor, input_tensor: Tensor) -> None:
+        factor = self.gradient_factor
+        if isinstance(factor, Tensor):
+            input_tensor.mul_(factor).masked_fill_(factor == 0, 0)
+        elif factor == 0:
+            input_tensor.zero_()  # it may hold NaN
+        elif factor != 1:
+            input_tensor.mul_(factor)
+        self._world.reduce_scatter(output_tensor, input_tensor)
+
+
+class _Collective:
+    """FSDP2's interface for a collective. Ours checks that all processes are at the same one, and is watched."""
+
+    def __init__(self, shards: Shards, unit: str, operation: Callable[[Tensor, Tensor], None]) -> None:
+        self._shards, self._operation = shards, operation
+        self._place = f"'{unit}'" if unit else "the task's own parameters"
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **options: Any) -> None:
+        self._shards.keep_in_step(self._place, (self._operation.__name__, input_tensor.numel()))
+        self._operation(output_tensor, input_tensor)
