@@ -1,0 +1,1 @@
+"""Semantic segmentation: Auto-DeepLab, trained from a searched architecture."""
