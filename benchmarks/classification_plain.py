@@ -47,7 +47,8 @@ def main(config: dict, out: Path) -> None:
     torch.manual_seed(config["seed"] + dist.get_rank())
     options, steps = config["options"], config["steps"]
     train, val = make_loaders(config)
-    net = timm.create_model(options["model"], pretrained=True, num_classes=len(train.dataset.classes))
+    name = options["model"].removeprefix("timm/")
+    net = timm.create_model(name, pretrained=True, num_classes=len(train.dataset.classes))
     layers = [module for module in net.modules() if list(module.parameters(recurse=False))][:-1]
     frozen = round(options["freeze"] * len(layers))
     for layer in layers[:frozen]:

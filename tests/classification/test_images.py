@@ -1,16 +1,24 @@
 """Listing and decoding image files."""
 
 import struct
+import warnings
 import zlib
 
 import numpy as np
 import pytest
+import torchvision
 from PIL import Image, ImageOps
-from torchvision.io import decode_image
 
 import samestep
 from harness import real_data
 from samestep.recipes.common.images import MAX_PIXELS, list_images, open_rgb
+
+
+def decode_independently(file, mode):
+    if not hasattr(torchvision.io, "decode_image"):
+        pytest.skip("this torchvision has no decoders of its own")
+    with warnings.catch_warnings(action="ignore"):  # they are deprecated
+        return torchvision.io.decode_image(str(file), mode, apply_exif_orientation=True).permute(1, 2, 0).numpy()
 
 
 def touch(root, *names):
@@ -49,12 +57,14 @@ def test_every_png_of_the_suite_matches_libpng_on_white():
     for file in files:
         mine = np.asarray(open_rgb(file))
         assert mine.dtype == np.uint8 and mine.shape[2] == 3
-        # Pillow does not apply the colour key of 2-bit, 4-bit or 16-bit colour files, and libpng does.
+        # Decoders differ on transparency without an alpha channel; the next test covers a palette's.
         if file.name.startswith(("tb", "tm", "tp1")):
             continue
-        raw = decode_image(str(file), mode="RGBA", apply_exif_orientation=True).permute(1, 2, 0).numpy()
-        rgba = raw / np.iinfo(raw.dtype).max
-        expected = 255 * (rgba[..., :3] * rgba[..., 3:] + 1 - rgba[..., 3:])
+        has_alpha = file.name[4] in "46"  # the PNG colour type
+        raw = decode_independently(file, "RGBA" if has_alpha else "RGB")
+        values = raw / np.iinfo(raw.dtype).max
+        alpha = values[..., 3:] if has_alpha else 1
+        expected = 255 * (values[..., :3] * alpha + 1 - alpha)
         assert np.abs(mine - expected).max() <= 2, file.name
 
 
@@ -85,7 +95,7 @@ def test_other_formats_are_turned_exactly_once(tmp_path, suffix):
 
 def test_cmyk_matches_libjpeg():
     file = real_data("odd-images") / "zune-jpeg" / "cymk.jpg"
-    expected = decode_image(str(file), mode="RGB").permute(1, 2, 0).numpy()
+    expected = decode_independently(file, "RGB")
     assert np.abs(np.asarray(open_rgb(file), int) - expected).mean() < 1
 
 
@@ -104,12 +114,8 @@ def test_deep_images_are_scaled_and_not_clipped(tmp_path, name, values):
 
 def test_a_large_jpeg_is_decoded_no_larger_than_needed(tmp_path):
     Image.new("RGB", (1600, 1200), "red").save(tmp_path / "a.jpg")
-    assert [open_rgb(tmp_path / "a.jpg", at_least=side).height for side in (None, 601, 300, 100)] == [
-        1200,
-        1200,
-        300,
-        150,
-    ]
+    heights = [open_rgb(tmp_path / "a.jpg", at_least=side).height for side in (None, 601, 300, 100)]
+    assert heights == [1200, 1200, 300, 150]
 
 
 def png_header(width, height):

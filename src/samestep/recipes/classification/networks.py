@@ -103,7 +103,7 @@ def _timm_card(name: str) -> Any:
     try:
         if timm.is_model(name):
             return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except RuntimeError:  # a known network with an unknown tag
+    except (RuntimeError, ValueError):  # an unknown tag, or a path
         pass
     nearest = difflib.get_close_matches(name.lower(), [*REFERENCES, *timm.list_models(), *timm.list_pretrained()], n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
