@@ -31,6 +31,13 @@ def _messages_reach_the_output():
     logging.getLogger("samestep").handlers.clear()
 
 
+@pytest.fixture(autouse=True)
+def _only_gpu_tests_see_a_gpu(request, monkeypatch):
+    """The others start more processes than a machine has GPUs."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture
 def new_run(tmp_path):
     return lambda config, name="run", **more: harness.make_run(tmp_path, name, config, **more)
@@ -53,5 +60,5 @@ def unbroken(tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
         pytest.skip("needs a CUDA device")

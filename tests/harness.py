@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import sys
 import time
 import uuid
@@ -20,6 +21,7 @@ import samestep
 from samestep.config import yaml_text
 
 ROOT = Path(__file__).resolve().parent.parent
+EXECUTE = "the arguments are a program's"
 TASKS = ROOT / "tests" / "tasks"
 
 _server = multiprocessing.get_context("forkserver")
@@ -51,6 +53,8 @@ def _child(arguments, environment, cwd, log, script):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if script == EXECUTE:
+        os.execvp(arguments[0], arguments)
     sys.argv = [script or "samestep", *arguments]
     if script:
         sys.path.insert(0, str(Path(script).parent))
@@ -67,8 +71,13 @@ def wait_until(condition, seconds=90):
     return result
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 class Command:
-    """`samestep ARGUMENTS`, or a Python script, in a session of its own."""
+    """`samestep ARGUMENTS`, a Python script or a program, in a session of its own."""
 
     running = []
 
@@ -202,6 +211,7 @@ NOISY = {
     "batch_size": 18,
     "micro_batch_size": 4,
     "workers": 0,
+    "device": "cpu",
     "optimizer": {"name": "adamw", "lr": 0.01, "clip_norm": 1.0},
     "schedule": {"name": "cosine", "warmup": 3},
     "ema": {"decay": 0.9},

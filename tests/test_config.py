@@ -13,7 +13,7 @@ from harness import GAN, NOISY
 from samestep import InputError
 from samestep.cli.train import read_command
 from samestep.config.check import check_config
-from samestep.config.draft import Draft
+from samestep.config.draft import Draft, read_source
 from samestep.config.presets import preset_names
 from samestep.config.recipe import check_options
 from samestep.config.schema import Config
@@ -27,7 +27,7 @@ def read(tmp_path):
 
     def read(content=TEXT, *overrides):
         (tmp_path / "run.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_command(str(tmp_path / "run.yaml"), list(overrides))[1]
+        return read_command(read_source(str(tmp_path / "run.yaml"), overrides))
 
     return read
 
@@ -136,7 +136,7 @@ def test_any_settings_are_taken_or_explained(values):
 
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_is_valid_and_states_its_choices(name):
-    _, config = read_command(name, [])
+    config = read_command(read_source(name))
     assert config.micro_batch_size and (config.eval.monitor is None or config.eval.mode)
 
 

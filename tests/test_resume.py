@@ -155,10 +155,8 @@ def in_process(folder, **config):
     return samestep.Trainer(noisy.build(), {**NOISY, "recipe": None, "device": "cpu", **config}, out=folder)
 
 
-# Those that need Apex or bitsandbytes, or second derivatives, are refused. Kron compiles for a minute, and c* are variants.
-TIMM_OPTIMIZERS = [
-    name for name in timm.optim.list_optimizers(exclude_filters=["fused*", "bnb*", "adahessian", "kron*", "c?*"])
-]
+# Left out: those that need Apex, bitsandbytes or second derivatives, Kron, which compiles, and the cautious variants.
+TIMM_OPTIMIZERS = timm.optim.list_optimizers(exclude_filters=["fused*", "bnb*", "adahessian", "kron*", "c?*"])
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -28,7 +28,7 @@ class Member:
     address: str = "127.0.0.1"
     port: int = 0
     hosts_store: bool = True  # false where the launcher, not rank 0, serves the rendezvous
-    attempt: str = "0"  # keeps one start's keys in the rendezvous store apart from an earlier one's
+    interface: str = ""  # the network interface, where the platform names one
     job_id: str = ""  # the same through a launcher's restarts
     supervised: bool = False  # our own launcher is watching, and reports a rank's death itself
     launcher: str = "none"
@@ -55,6 +55,10 @@ class _StopRequest:
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, self._handle)
+
+    def listen_from_now_on(self) -> None:
+        self._listeners += 1
+        self.install()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

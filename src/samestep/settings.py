@@ -18,6 +18,11 @@ class SettingError(ValueError):
         self.key = key
 
 
+def written(default: object) -> Any:
+    """A default in the form that a user would write, which is read as their value would be."""
+    return Field(default=default)
+
+
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a number")

@@ -8,7 +8,7 @@ class BackgroundWriter:
     def __init__(self, on_failure: Callable[[Exception], None]) -> None:
         self._on_failure = on_failure
         self._thread: threading.Thread | None = None
-        self._failed = False
+        self.has_failed = False
 
     def wait(self) -> None:
         if self._thread is not None:
@@ -18,7 +18,7 @@ class BackgroundWriter:
     def start(self, job: Callable[[], None]) -> None:
         """After a failure nothing more is written: a later save may rest on the one that failed."""
         self.wait()
-        if not self._failed:
+        if not self.has_failed:
             self._thread = threading.Thread(target=self._run, args=(job,), name="samestep-save")
             self._thread.start()
 
@@ -26,5 +26,5 @@ class BackgroundWriter:
         try:
             job()
         except Exception as error:
-            self._failed = True
+            self.has_failed = True
             self._on_failure(error)

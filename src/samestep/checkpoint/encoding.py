@@ -106,7 +106,7 @@ def _decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
         return [_decode(item, tensors) for item in node]
     if not isinstance(node, dict):
         return node
-    tag, content = next(iter(node.items()), ("", None))
+    tag, content = next(iter(node.items()), ("", ""))
     if not tag.startswith("$"):
         return {key: _decode(item, tensors) for key, item in node.items()}
     if tag == "$tensor":

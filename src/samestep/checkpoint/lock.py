@@ -24,21 +24,28 @@ class FolderLock:
         self._path = folder.resolve() / LOCK_FILE
         self._descriptor: int | None = None
 
-    def acquire(self) -> None:
+    def bears(self, token: str) -> bool:
+        """Whether a process of this same job holds it, which shows that the folder is shared with that one."""
+        try:
+            return token in self._path.read_text(errors="replace")
+        except OSError:
+            return False
+
+    def acquire(self, token: str = "") -> None:
         if self._path in _held:
             raise self._refusal("another Trainer in this process, whose steps() is still open")
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not self._try(descriptor):
             if time.monotonic() > deadline:
-                holder = os.read(descriptor, 200).decode(errors="replace").strip()
+                holder = os.read(descriptor, 200).decode(errors="replace").partition("\n")[0]
                 os.close(descriptor)
                 raise self._refusal(f"another job ({holder})")
             time.sleep(0.1)
         self._descriptor = descriptor
         _held.add(self._path)
         os.ftruncate(descriptor, 0)
-        os.write(descriptor, f"pid {os.getpid()} on {socket.gethostname()}\n".encode())
+        os.write(descriptor, f"pid {os.getpid()} on {socket.gethostname()}\n{token}\n".encode())
 
     def _try(self, descriptor: int) -> bool:
         try:

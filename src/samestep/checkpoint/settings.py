@@ -3,16 +3,18 @@
 from pathlib import PurePath
 from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from samestep.settings import AbsolutePath, PositiveCount, Settings
+from samestep.settings import AbsolutePath, PositiveCount, Settings, written
 from samestep.units import IntervalOrTime
 
 
 class CheckpointSettings(Settings):
-    every: IntervalOrTime = Field(default="10 minutes")
+    every: IntervalOrTime = written("10 minutes")
     keep: PositiveCount = 3
     keep_every: IntervalOrTime | None = None
+    mirror: str | None = None
+    """A second place for the run: a folder or a URL."""
 
 
 class InitSettings(Settings):

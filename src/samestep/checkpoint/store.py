@@ -36,8 +36,12 @@ class Checkpoint:
         return int(self.manifest["step"])
 
     @property
+    def weights_checksum(self) -> str:
+        return str(self.manifest["files"][MODEL]["sha256"])
+
+    @property
     def identity(self) -> str:
-        return str(self.manifest["files"][STATE]["sha256"] + self.manifest["files"][MODEL]["sha256"])
+        return str(self.manifest["files"][STATE]["sha256"]) + self.weights_checksum
 
 
 def parse_manifest(text: bytes, step: int, place: object) -> dict[str, Any]:
@@ -91,7 +95,7 @@ class CheckpointStore:
 
     def newest(self) -> tuple[Checkpoint | None, dict[Path, str]]:
         """The newest whole checkpoint, and why each newer one is not. Changes nothing."""
-        damaged = {}
+        damaged: dict[Path, str] = {}
         # A save that wrote its manifest is whole, even if it was killed before its folder got its name.
         for step, folder in sorted(self._folders() + self._folders(".partial"), reverse=True):
             try:
@@ -103,7 +107,7 @@ class CheckpointStore:
 
     def tidy(self, resumed: Checkpoint | None, damaged: Mapping[Path, str]) -> None:
         """Before a run writes again: set damaged checkpoints aside, and finish or clear what a kill left."""
-        for folder in damaged:
+        for folder in filter(Path.exists, damaged):
             names = (folder.with_name(f"damaged-{folder.name}{f'-{n}' if n else ''}") for n in range(10**6))
             files.rename(folder, next(name for name in names if not name.exists()))
         for _, folder in self._folders(".old"):
@@ -155,10 +159,14 @@ class CheckpointStore:
 
     @staticmethod
     def _is_spared(folder: Path) -> bool:
-        try:
-            return bool(json.loads((folder / MANIFEST).read_bytes())["spared"])
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            return False
+        return (folder / MANIFEST).is_file() and is_spared((folder / MANIFEST).read_bytes())
+
+
+def is_spared(manifest: bytes) -> bool:
+    try:
+        return bool(json.loads(manifest)["spared"])
+    except (ValueError, KeyError, TypeError):
+        return False
 
 
 def _delete(folder: Path) -> None:

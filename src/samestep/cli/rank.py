@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samestep.checkpoint.lock import FolderLock
+from samestep.cluster.resources import keep_freed_memory
 from samestep.config.recipe import check_options, import_recipe
 from samestep.engine.kernels import kernel_settings
+from samestep.engine.layout import Split
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.session import Plan
 from samestep.engine.setup import choose_resources
@@ -36,9 +38,11 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
     show_messages(member.rank == 0)
     try:
         world = connect(member, command.config.device)
+        if world.device.type == "cpu" and command.config.sharding == "none":  # sharding means that memory is short
+            keep_freed_memory()
         with world.watchdog.watching(command.config.timeout.seconds):
             trainer = Trainer._for_command(_build(command, world), member)
-            return FINISHED if trainer.fit(stop_at=command.stop_at)["status"] == "finished" else STOPPED
+            return FINISHED if trainer.fit(stop_at=command.arguments.stop_at)["status"] == "finished" else STOPPED
     except Stopped:
         return STOPPED
     except SystemExit as leaving:
@@ -47,6 +51,8 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
     except Exception as error:
         if not told_elsewhere(error):
             print_error(describe(error))
+        if command.on_failure is not None:
+            command.on_failure(describe(error))
         return exit_status(error)
     finally:
         for number in STOP_SIGNALS:  # the outcome stands; a late signal must not replace the status
@@ -76,8 +82,18 @@ def _call_recipe(command: "TrainCommand") -> Plan:
     if not isinstance(job, Job):
         raise InputError(f"The recipe {recipe} must return a samestep.Job, not {type(job).__name__}.")
     config = command.config.model_copy(update={"options": record})
-    flags = (command.accept_changes, command.reset_optimizer)
-    return Plan(job, config, RunFolder(command.folder), command.started, *flags, frozenset(record.keys() - arguments))
+    given = command.arguments
+    return Plan(
+        job,
+        config,
+        command.out,
+        given.started,
+        given.accept_changes,
+        given.reset_optimizer,
+        frozenset(record.keys() - arguments),
+        Split(*command.split),
+        command.on_every_host,
+    )
 
 
 def record_death(path: Path, reason: str) -> None:

@@ -1,10 +1,13 @@
 """`samestep train`: check the settings, start the processes, and turn the outcome into an exit status."""
 
 import contextlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from samestep.checkpoint.places import absolute_place
 from samestep.cluster.launchers import find_member
 from samestep.config.check import check_config
 from samestep.config.draft import Draft, read_source
@@ -18,59 +21,90 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 
-def read_command(source: str, overrides: list[str]) -> tuple[Draft, Config]:
-    draft = read_source(source)
-    for assignment in overrides:
-        draft.override(assignment)
+@dataclass(frozen=True)
+class Arguments:
+    source: str | None
+    overrides: list[str]
+    out: str | None
+    nproc: int | None
+    stop_at: int | None
+    max_restarts: int
+    accept_changes: bool
+    reset_optimizer: bool
+    started: float
+
+
+def read_command(draft: Draft) -> Config:
     config = check_config(draft)
-    return draft, config.model_copy(update={"recipe": locate_recipe(config.recipe, draft)})
+    return config.model_copy(update={"recipe": locate_recipe(config.recipe, draft)})
+
+
+def train(arguments: Arguments) -> int:
+    if not arguments.source or not arguments.out:
+        missing = "--out DIR" if arguments.source else "SOURCE"
+        raise InputError(f"{missing} is missing. The command is: samestep train SOURCE [key=value ...] --out DIR")
+    draft = read_source(arguments.source, arguments.overrides)
+    return TrainCommand(draft, read_command(draft), arguments).start()
+
+
+def launched_member(nproc: int | None, max_restarts: int = 0) -> Member:
+    """This process's place, if another launcher has started it and its peers."""
+    member = find_member()
+    if member.size > 1 and ((nproc or 1) > 1 or max_restarts):
+        flag = "--nproc" if (nproc or 1) > 1 else "--max-restarts"
+        raise InputError(f"{member.launcher} has already started this job's {member.size} processes. Leave out {flag}.")
+    return member
 
 
 @dataclass(frozen=True)
 class TrainCommand:
     draft: Draft
     config: Config
-    out: str
-    stop_at: int | None
-    accept_changes: bool
-    reset_optimizer: bool
-    started: float
+    arguments: Arguments
+    split: tuple[bool, bool] = (False, False)
+    """Whether the platform has split the training data, and the validation data, among the hosts."""
+    on_every_host: bool = True
+    on_failure: Callable[[str], None] | None = None
+
+    @property
+    def out(self) -> str:
+        return absolute_place(self.arguments.out or "")
 
     @property
     def folder(self) -> Path:
-        return Path(self.out).expanduser().absolute()
+        return Path(self.out)
 
-    def start(self, processes: int | None, max_restarts: int) -> int:
-        member = find_member()
-        if member.size > 1 and ((processes or 1) > 1 or max_restarts):
-            flag = "--nproc" if (processes or 1) > 1 else "--max-restarts"
-            raise InputError(f"{member.launcher} has already started this job's processes. Leave out {flag}.")
-        if not self.out:
-            raise InputError("--out is empty. Name the run folder.")
-        if (processes or 1) == 1 and not max_restarts:
+    def start(self) -> int:
+        processes, max_restarts = self.arguments.nproc or 1, self.arguments.max_restarts
+        member = launched_member(processes, max_restarts)
+        if processes == 1 and not max_restarts:
             return self.run_rank(member)
-        return self._launch(processes or 1, max_restarts)
+        return self.launch(Member(size=processes, local_size=processes, launcher="local"))
 
     def run_rank(self, member: Member) -> int:
         from samestep.cli.rank import run_rank  # the first import of PyTorch
 
         return run_rank(self, member)
 
-    def _launch(self, processes: int, max_restarts: int) -> int:
+    def launch(self, first: Member) -> int:
+        # Asking CUDA itself how many devices there are would make it unusable in forked ranks.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         from samestep.cli import rank
         from samestep.cluster.local import launch
         from samestep.parallel.watchdog import report_death
 
         verdicts = []
 
-        def on_death(store: "Store", dead_rank: int, exit_code: int) -> bool:
+        def on_death(store: "Store | None", dead_rank: int, exit_code: int) -> bool:
             verdicts.append(report_death(store, dead_rank, exit_code))
             return verdicts[-1] is not None
 
         show_messages(True)
         rank.import_ahead()
-        status = launch(self.run_rank, processes, max_restarts, on_death)
-        if status == FAILED and verdicts and verdicts[-1]:
+        status = launch(self.run_rank, first, self.arguments.max_restarts, on_death)
+        if status == FAILED and verdicts and (verdict := verdicts[-1]):
+            if self.on_failure is not None:
+                self.on_failure(verdict)
             with contextlib.suppress(OSError, InputError):
-                rank.record_death(self.folder, verdicts[-1])
+                rank.record_death(self.folder, verdict)
         return status

@@ -1,13 +1,21 @@
 """Finding out, from the environment, which launcher started this process and where the others are."""
 
 import os
+import re
+import zlib
 from collections.abc import Mapping
 
 from samestep.errors import InputError
 from samestep.processes import Member
 
+Environment = Mapping[str, str]
 
-def _number(environment: Mapping[str, str], name: str, default: int | None = None) -> int:
+# Below the range from which Linux hands out ports, and clear of PyTorch's usual 29400 and 29500.
+_FIRST_PORT, _PORTS = 17000, 12000
+_LOOPBACK = "127.0.0.1"
+
+
+def _number(environment: Environment, name: str, default: int | None = None) -> int:
     text = environment.get(name, "")
     if text.isdecimal():
         return int(text)
@@ -16,15 +24,20 @@ def _number(environment: Mapping[str, str], name: str, default: int | None = Non
     return default
 
 
+def _port(environment: Environment, job_number: int) -> int:
+    """Every rank works out the same one, and jobs with nearby numbers get different ones."""
+    return _number(environment, "MASTER_PORT", _FIRST_PORT + job_number % _PORTS)
+
+
 class Torchrun:
     """torchrun, and any launcher that sets the same variables."""
 
     @staticmethod
-    def started(environment: Mapping[str, str]) -> bool:
+    def started(environment: Environment) -> bool:
         return "RANK" in environment and "WORLD_SIZE" in environment
 
     @staticmethod
-    def member(environment: Mapping[str, str]) -> Member:
+    def member(environment: Environment) -> Member:
         rank, size = _number(environment, "RANK"), _number(environment, "WORLD_SIZE")
         local_rank = _number(environment, "LOCAL_RANK", rank)
         return Member(
@@ -32,13 +45,70 @@ class Torchrun:
             size=size,
             local_rank=local_rank,
             local_size=_number(environment, "LOCAL_WORLD_SIZE", size if local_rank == rank else local_rank + 1),
-            address=environment.get("MASTER_ADDR", "127.0.0.1"),
+            address=environment.get("MASTER_ADDR", _LOOPBACK),
             port=_number(environment, "MASTER_PORT", None if size > 1 else 0),
             hosts_store=environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-            attempt=environment.get("TORCHELASTIC_RESTART_COUNT", "0"),
             launcher="torchrun",
         )
 
 
-def find_member(environment: Mapping[str, str] = os.environ) -> Member:
-    return Torchrun.member(environment) if Torchrun.started(environment) else Member()
+class OpenMpi:
+    @staticmethod
+    def started(environment: Environment) -> bool:
+        return "OMPI_COMM_WORLD_RANK" in environment
+
+    @staticmethod
+    def member(environment: Environment) -> Member:
+        rank, size, local_rank, local_size = (
+            _number(environment, f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+        )
+        # MPI does not say where rank 0 is, and mpirun's own host need not be the one.
+        address = environment.get("MASTER_ADDR") or (_LOOPBACK if local_size == size else None)
+        if address is None and "SLURM_JOB_NODELIST" in environment:
+            address = first_host(environment["SLURM_JOB_NODELIST"])
+        if address is None:
+            raise InputError("On several hosts, Open MPI needs to be told rank 0's: mpirun -x MASTER_ADDR=HOST ...")
+        job = environment.get("PMIX_NAMESPACE") or environment.get("OMPI_MCA_ess_base_jobid", "")
+        port = _port(environment, zlib.crc32(job.encode()))
+        return Member(rank, size, local_rank, local_size, address, port, job_id=job, launcher="openmpi")
+
+
+class Slurm:
+    """`srun`, whose own variables are the same with and without PMI."""
+
+    _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script, and the shell of salloc
+
+    @classmethod
+    def started(cls, environment: Environment) -> bool:
+        step = environment.get("SLURM_STEP_ID", "")
+        is_shell = "SLURM_PTY_PORT" in environment or not step.isdecimal() or int(step) >= cls._FIRST_SPECIAL_STEP
+        return "SLURM_PROCID" in environment and "SLURM_STEP_NUM_TASKS" in environment and not is_shell
+
+    @staticmethod
+    def member(environment: Environment) -> Member:
+        job, step, rank, size, local_rank, node = (
+            _number(environment, f"SLURM_{name}")
+            for name in ("JOB_ID", "STEP_ID", "PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
+        )
+        local_size = tasks_per_node(environment.get("SLURM_STEP_TASKS_PER_NODE", str(size)))[node]
+        address = _LOOPBACK if local_size == size else first_host(environment["SLURM_STEP_NODELIST"])
+        address, port = environment.get("MASTER_ADDR") or address, _port(environment, 37 * job + step)
+        return Member(rank, size, local_rank, local_size, address, port, job_id=f"{job}.{step}", launcher="slurm")
+
+
+def first_host(node_list: str) -> str:
+    """Of a list such as `rack[1-2]gpu[007,009-012],login`."""
+    return re.sub(r"\[(\d+)[^]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def tasks_per_node(text: str) -> list[int]:
+    """From a list such as `2(x3),1`."""
+    return [int(tasks) for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(nodes or 1))]
+
+
+def find_member(environment: Environment = os.environ) -> Member:
+    """The innermost launcher counts: srun may start torchrun or mpirun, whose children see the variables of both."""
+    for launcher in (Torchrun, OpenMpi, Slurm):
+        if launcher.started(environment):
+            return launcher.member(environment)
+    return Member()

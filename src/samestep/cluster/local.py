@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import datetime
 import logging
-import multiprocessing
 import os
 import signal
 import socket
@@ -28,57 +27,52 @@ from samestep.processes import Member, die_with_parent, release_stop_signals, st
 
 logger = logging.getLogger(__name__)
 
+_LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
 # After one rank has failed, the others have this long to finish a save and say why; less once the cause is told.
 _GRACE_SECONDS = 60.0
 _GRACE_ONCE_TOLD_SECONDS = 3.0
 
 RankMain = Callable[[Member], int]
-OnDeath = Callable[[dist.Store, int, int], bool]
+OnDeath = Callable[[dist.Store | None, int, int], bool]
 """Given the store, and the rank and exit code of the first to fail, says whether the cause has been told."""
 
 
-def launch(main: RankMain, processes: int, max_restarts: int, on_death: OnDeath) -> int:
-    """Returns the job's exit status."""
-    job_id = uuid.uuid4().hex
+def launch(main: RankMain, first: Member, max_restarts: int, on_death: OnDeath) -> int:
+    """Start this host's processes, of which `first` is the first. Returns the job's exit status."""
+    if first.local_size == first.size:
+        first = dataclasses.replace(first, hosts_store=False, supervised=True, job_id=uuid.uuid4().hex)
     for attempt in range(max_restarts + 1):
-        status = _attempt(main, processes, job_id, on_death)
+        status = _attempt(main, first, on_death)
         if status != FAILED or stop_request.signal_name or attempt == max_restarts:
             break
         logger.warning("Restarting from the last checkpoint (restart %d of %d).", attempt + 1, max_restarts)
     return status
 
 
-def _attempt(main: RankMain, processes: int, job_id: str, on_death: OnDeath) -> int:
-    # The port is held from the moment it is chosen, so that two jobs cannot pick the same.
-    listener = socket.create_server(("127.0.0.1", 0), backlog=max(128, 4 * processes))
-    port = listener.getsockname()[1]
-    first = Member(
-        0, processes, 0, processes, port=port, hosts_store=False, job_id=job_id, supervised=True, launcher="local"
-    )
-    members = [dataclasses.replace(first, rank=rank, local_rank=rank) for rank in range(processes)]
+def _attempt(main: RankMain, first: Member, on_death: OnDeath) -> int:
+    listener, store = None, None
+    if first.supervised:  # the port is held from the moment it is chosen, so that two jobs cannot pick the same
+        listener = socket.create_server((_LOOPBACK, 0), backlog=max(128, 4 * first.size))
+        first = dataclasses.replace(first, address=_LOOPBACK, port=listener.getsockname()[1])
+    members = [dataclasses.replace(first, rank=first.rank + n, local_rank=n) for n in range(first.local_size)]
     with tempfile.TemporaryDirectory(prefix="samestep-") as log_folder:
         ranks = _start(main, members, listener, log_folder)
     try:
-        # Only now, so that its threads did not exist at the fork. The ranks' connections have waited in the backlog.
-        server = dist.TCPStore(
-            "127.0.0.1",
-            port,
-            None,
-            True,
-            datetime.timedelta(seconds=30),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        store = dist.PrefixStore(f"samestep/{first.attempt}", server)
-        return _watch(ranks, lambda rank, code: on_death(store, rank, code))
+        if listener is not None:  # only now, so that its threads did not exist at the fork
+            patience = datetime.timedelta(seconds=30)
+            server = dist.TCPStore(
+                _LOOPBACK, first.port, None, True, patience, False, master_listen_fd=listener.detach()
+            )
+            store = dist.PrefixStore("samestep", server)
+        return _watch(ranks, lambda local_rank, code: on_death(store, first.rank + local_rank, code))
     finally:
         for process in ranks:
             process.kill()
             process.join()
 
 
-def _start(main: RankMain, members: list[Member], listener: socket.socket, log_folder: str) -> list[BaseProcess]:
+def _start(main: RankMain, members: list[Member], listener: socket.socket | None, log_folder: str) -> list[BaseProcess]:
     forks = sys.platform == "linux"  # a forked rank need not import PyTorch again
     sys.stdout.flush()
     with stop_signals_held():
@@ -91,8 +85,8 @@ def _start(main: RankMain, members: list[Member], listener: socket.socket, log_f
             start_method="fork" if forks else "spawn",
         )
         stop_request.install()  # torchelastic has put in handlers of its own
-    children = {child.pid: child for child in multiprocessing.active_children()}
-    return [children[pid] for pid in context.pids().values() if pid in children]
+    # Not `active_children`, which forgets a process that has already ended.
+    return list(context._pc.processes)  # type: ignore[attr-defined]
 
 
 def _environment(member: Member) -> dict[str, str]:
@@ -104,7 +98,6 @@ def _environment(member: Member) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": member.local_size,
         "MASTER_ADDR": member.address,
         "MASTER_PORT": member.port,
-        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"),
     }
     return {name: str(value) for name, value in values.items()}
 

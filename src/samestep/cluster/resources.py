@@ -1,10 +1,23 @@
 """How many threads and loader workers a process should use, from the cores that it really has."""
 
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
 
 from samestep.processes import Member
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large blocks back at once, and every step then pays for faulting its activations in again."""
+    is_chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_chosen:
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        library.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _quota_cores() -> float:

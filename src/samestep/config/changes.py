@@ -50,10 +50,15 @@ def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any]) -> bool:
         return False
     if key in ("threads", "compile", "tf32"):  # these change the rounding alone
         return bool(config["bitwise"])
-    if key == "recipe":
+    return not is_relocation(key, old, new)
+
+
+def is_relocation(key: str, old: Any, new: Any) -> bool:
+    """Whether a setting only names another place for a file or folder."""
+    if key == "recipe" and isinstance(old, str) and isinstance(new, str):
         (old_file, _, old_name), (new_file, _, new_name) = old.rpartition(":"), new.rpartition(":")
-        return not (old_file.endswith(".py") and new_file.endswith(".py") and old_name == new_name)
-    return not (key.startswith("options.") and _moved(old, new))
+        return old_file.endswith(".py") and new_file.endswith(".py") and old_name == new_name
+    return key.startswith(("options.", "init_from.path")) and _moved(old, new)
 
 
 def _moved(old: Any, new: Any) -> bool:

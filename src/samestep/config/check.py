@@ -2,10 +2,12 @@
 
 import typing
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from samestep.checkpoint.places import is_url
 from samestep.config.draft import Draft
 from samestep.config.schema import Config
 from samestep.config.yaml_text import KeyPath
@@ -23,6 +25,10 @@ def check_config(draft: Draft) -> Config:
         values["init_from"] = draft.absolute(("init_from",), start)
     elif isinstance(start, dict) and isinstance(start.get("path"), str):
         values["init_from"] = {**start, "path": draft.absolute(("init_from", "path"), start["path"])}
+    saving = values.get("checkpoint")
+    if isinstance(saving, dict) and isinstance(mirror := saving.get("mirror"), str | PurePath):
+        place = mirror if is_url(str(mirror)) else draft.absolute(("checkpoint", "mirror"), str(mirror))
+        values["checkpoint"] = {**saving, "mirror": str(place)}
     try:
         return Config.model_validate(values)
     except ValidationError as error:

@@ -1,6 +1,7 @@
 """Settings as the user gave them: not yet checked, and each remembered with the place that it came from."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,13 +27,16 @@ class Draft:
     lines: dict[KeyPath, int] = field(default_factory=dict)
     overrides: dict[KeyPath, str] = field(default_factory=dict)
     """The text that was typed for each overridden key."""
+    override_place: str = "command line"
+    offers: dict[str, tuple[list[str], str]] = field(default_factory=dict)
+    """Folders from the platform, each with the options that could take it, in order of preference."""
 
     def place(self, path: KeyPath) -> str:
         """Where this key, or the nearest one around it, was given."""
         if self._overridden(path) or (
             path not in self.lines and any(key[: len(path)] == path for key in self.overrides)
         ):
-            return "command line"
+            return self.override_place
         for length in range(len(path), 0, -1):
             if path[:length] in self.lines:
                 return f"{self.source}, line {self.lines[path[:length]]}"
@@ -59,12 +63,12 @@ class Draft:
         path: KeyPath = ()
         *parents, last = key.split(".")
         for name in parents:
-            path = (*path, self._slot(holder, name, key))
-            child = holder[path[-1]] if isinstance(holder, list) else holder.get(name)
+            path = (*path, slot := self._slot(holder, name, key))
+            child = holder[slot] if isinstance(holder, list) else holder.get(name)
             if isinstance(child, str) and name in _BARE_VALUE_KEYS and path[0] != "options":
                 child = {_BARE_VALUE_KEYS[name]: child}
-            holder[path[-1]] = child if isinstance(child, dict | list) else {}
-            holder = holder[path[-1]]
+            holder[slot] = child if isinstance(child, dict | list) else {}
+            holder = holder[slot]
         slot = self._slot(holder, last, key)
         if key == "options" and isinstance(value, dict):
             for name, item in value.items():
@@ -97,7 +101,7 @@ class Draft:
         return int(name)
 
 
-def read_source(source: str) -> Draft:
+def read_source(source: str, overrides: Iterable[str] = ()) -> Draft:
     """A YAML file, or the name of a preset."""
     path = Path(source).expanduser()
     preset = None if path.is_file() else find_preset(source)
@@ -113,4 +117,7 @@ def read_source(source: str) -> Draft:
     if not isinstance(values, dict):
         found = "is empty" if values is None else "holds no 'key: value' lines"
         raise InputError(f"{label} {found}. A config starts with a line such as 'recipe: my_task.py:build'.")
-    return Draft(values, label, Path.cwd() if preset else path.resolve().parent, lines)
+    draft = Draft(values, label, Path.cwd() if preset else path.resolve().parent, lines)
+    for assignment in overrides:
+        draft.override(assignment)
+    return draft

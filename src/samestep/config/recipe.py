@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 import typing
@@ -19,6 +20,8 @@ from samestep.config.draft import Draft
 from samestep.config.presets import recipe_names
 from samestep.config.yaml_text import KeyPath
 from samestep.errors import InputError, suggest
+
+logger = logging.getLogger(__name__)
 
 _FORMS = "a built-in name, my_task.py:build or package.module:function"
 
@@ -83,6 +86,14 @@ def check_options(function: Callable[..., Any], draft: Draft) -> tuple[dict[str,
     parameters = inspect.signature(function).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     types = {parameter.name: _declared_type(function, parameter) for parameter in named}
+    for origin, (candidates, folder) in draft.offers.items():
+        taker = next((name for name in candidates if name in types), None)
+        if taker is None:
+            logger.warning(
+                "The recipe has no option called %s, so it is not given %s.", " or ".join(candidates), origin
+            )
+        elif ("options", taker) not in draft.overrides:
+            given[taker] = folder
     for name, declared in types.items():
         # `options.data=2024` names a folder.
         wants_text = bool({str, Path} & {declared, *typing.get_args(declared)})

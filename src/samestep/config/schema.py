@@ -10,7 +10,17 @@ from samestep.checkpoint.settings import CheckpointSettings, InitSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
 from samestep.parallel.settings import SharedBatchNormSettings
 from samestep.report.settings import LogSettings
-from samestep.settings import Count, NonNegative, Number, Patterns, PositiveCount, SettingError, Settings, Share
+from samestep.settings import (
+    Count,
+    NonNegative,
+    Number,
+    Patterns,
+    PositiveCount,
+    SettingError,
+    Settings,
+    Share,
+    written,
+)
 from samestep.units import Interval, Length, Time
 
 LARGEST_DEFAULT_MICRO_BATCH = 32
@@ -22,7 +32,7 @@ def default_micro_batch_size(batch_size: int) -> int:
 
 class EvalRule(Settings):
     every: Interval
-    after: Length = Field(default=0)
+    after: Length = written(0)
 
 
 def _as_rules(given: Any) -> Any:
@@ -32,7 +42,7 @@ def _as_rules(given: Any) -> Any:
 
 
 class EvalSettings(Settings):
-    every: Annotated[list[EvalRule], BeforeValidator(_as_rules)] = Field(default="1 epoch")
+    every: Annotated[list[EvalRule], BeforeValidator(_as_rules)] = written("1 epoch")
     monitor: str | None = None
     mode: Literal["min", "max"] | None = None
     batch_size: PositiveCount | None = None
@@ -64,14 +74,14 @@ class Config(Settings):
     micro_batch_size: PositiveCount | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     bitwise: bool = False
-    optimizer: OptimizerSettings = Field(default_factory=dict)
-    schedule: ScheduleSettings = Field(default_factory=dict)
+    optimizer: OptimizerSettings = written({})
+    schedule: ScheduleSettings = written({})
     phases: dict[str, PhaseSettings] = {}
     ema: EmaSettings | None = None
     init_from: InitSettings | None = None
-    eval: EvalSettings = Field(default_factory=dict)
-    checkpoint: CheckpointSettings = Field(default_factory=dict)
-    log: LogSettings = Field(default_factory=dict)
+    eval: EvalSettings = written({})
+    checkpoint: CheckpointSettings = written({})
+    log: LogSettings = written({})
     sharding: Literal["none", "optimizer", "full"] = "none"
     sharding_units: Patterns = []
     activation_checkpointing: Patterns = []
@@ -84,7 +94,7 @@ class Config(Settings):
     bad_samples: Literal["stop", "skip"] = "stop"
     max_bad_share: Share = 0.01
     time_limit: Time | None = None
-    timeout: Time = Field(default="30 minutes")
+    timeout: Time = written("30 minutes")
 
     @model_validator(mode="before")
     @classmethod

@@ -98,6 +98,7 @@ def _check_cost(text: str, source: str) -> None:
 
 
 def _note_lines(node: Any, path: KeyPath, lines: dict[KeyPath, int]) -> None:
+    children: list[tuple[str | int, Any, Any]]
     if isinstance(node, nodes.MappingNode):
         children = [(str(key.value), key, value) for key, value in node.value]
     elif isinstance(node, nodes.SequenceNode):

@@ -18,6 +18,7 @@ _NUMERIC = (Tensor, np.ndarray, np.number, np.bool_, int, float)
 
 def _rebuild(original: Any, parts: Any) -> Any:
     """A container like `original` with other contents: a dict of fields or items, or a list of members."""
+    rebuilt: Any
     if dataclasses.is_dataclass(original) and not isinstance(original, Mapping):
         rebuilt = copy.copy(original)
         for name, value in parts.items():

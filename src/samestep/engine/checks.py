@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from samestep.config.changes import differences
+from samestep.config.changes import differences, is_relocation
 from samestep.config.schema import EvalSettings
 from samestep.engine.evaluation import Evaluation, Evaluator
 from samestep.engine.resume import describe_run
@@ -52,6 +52,7 @@ def check_ranks_match(setup: Setup) -> None:
         found = [
             f"\n  {key}: {mine} on rank {world.rank}, {theirs} on rank 0"
             for key, theirs, mine in differences(first, own)
+            if not is_relocation(key, theirs, mine)
         ]
         if found:
             raise InputError(

@@ -127,7 +127,7 @@ class Loop:
         title = (
             f"Evaluation at step {progress.step} (epoch {epoch}){', averaged weights' * (settings.weights == 'ema')}"
         )
-        self._display.evaluation(title, evaluation.values, settings.monitored if is_best else None)
+        self._display.evaluation(title, evaluation.values, settings.monitored, is_best)
 
     def _save(self, *, in_background: bool) -> None:
         self._world.watchdog.beat("saving")

@@ -4,6 +4,7 @@ A failure to write is held, and raised on all processes when they next agree.
 """
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,12 +13,12 @@ from typing import Any, Concatenate, ParamSpec
 from samestep.checkpoint import files, store
 from samestep.checkpoint.background import BackgroundWriter
 from samestep.checkpoint.encoding import Encoded, snapshot
+from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.tensor_file import fetch_the_rest, file_chunks
 from samestep.engine.media import Items
 from samestep.engine.progress import Progress
-from samestep.engine.resume import Found
-from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import Setup
+from samestep.engine.storage import Storage
 from samestep.report import machine
 from samestep.report.json_lines import JsonLines
 from samestep.report.media import folder_name
@@ -42,28 +43,38 @@ def _writes(method: Callable[Concatenate["Recorder", P], None]) -> Callable[Conc
 
 
 class Recorder:
-    def __init__(self, setup: Setup, folder: RunFolder, is_writer: bool) -> None:
-        self.folder = folder
-        self.is_writer = is_writer
+    def __init__(self, setup: Setup, storage: Storage) -> None:
+        self._storage = storage
+        self.folder, self.is_writer = storage.folder, storage.is_writer
         self.last_checkpoint: store.Checkpoint | None = None
         self._setup = setup
         self._writer = BackgroundWriter(setup.world.hold_failure)
         self._logs: dict[str, JsonLines] = {}
+        self._keep = setup.config.checkpoint.keep
+        self._mirror: Mirror | None = None
+        if storage.mirror is not None:
+            self._mirror = Mirror(storage.mirror, self.folder.path, self._keep, self._note_mirror_failure)
+
+    def _note_mirror_failure(self, step: int, reason: str) -> None:
+        self.event("mirror_failure", step, reason=reason)
 
     @contextlib.contextmanager
-    def recording(self, progress: Progress, found: Found) -> Iterator[None]:
+    def recording(self, progress: Progress, events_offset: int) -> Iterator[None]:
         try:
-            self._rewind(progress, found)
+            self._rewind(progress, events_offset)
             yield
         finally:
             self._writer.wait()
+            if self._mirror is not None:
+                with self._setup.world.watchdog.excusing("finishing the mirror"):
+                    self._mirror.finish(self._setup.config.timeout.seconds / 4)
             while self._logs:
                 self._logs.popitem()[1].close()
 
     @_writes
-    def _rewind(self, progress: Progress, found: Found) -> None:
+    def _rewind(self, progress: Progress, events_offset: int) -> None:
         """Put the folder back as it was at the checkpoint, so that no line repeats."""
-        folder = self.folder
+        folder, found = self.folder, self._storage
         folder.write_config(self._setup.config.plain())
         folder.summary.unlink(missing_ok=True)
         if (
@@ -75,7 +86,10 @@ class Recorder:
         elif progress.best is None:
             (folder.path / store.BEST).unlink(missing_ok=True)
         folder.checkpoints.tidy(found.checkpoint, found.damaged)
-        self.last_checkpoint = found.checkpoint
+        if found.checkpoint is not None:  # tidying may have given it its name
+            self.last_checkpoint = dataclasses.replace(
+                found.checkpoint, folder=folder.checkpoints.path(found.checkpoint.step)
+            )
 
         def up_to(train_step: int) -> Callable[[dict[str, Any]], bool]:
             last = {"train": train_step, "val": progress.evaluated_step}
@@ -86,7 +100,7 @@ class Recorder:
         self._log("metrics").drop_tail(up_to(progress.logged_step))
         if folder.histograms.exists():
             self._log("histograms").drop_tail(up_to(progress.step - 1))
-        self._log("events").filter_tail(found.events_offset, lambda event: event.get("event") not in _REPLAYED_EVENTS)
+        self._log("events").filter_tail(events_offset, lambda event: event.get("event") not in _REPLAYED_EVENTS)
 
     def _log(self, name: str) -> JsonLines:
         if name not in self._logs:
@@ -162,10 +176,17 @@ class Recorder:
             if (self.folder.path / store.BEST).is_file():
                 contents[store.BEST] = files.read_chunks(self.folder.path / store.BEST)
             self.last_checkpoint = saved = checkpoints.save(step, contents, spared=spared)
+            self._send()
             size = sum(entry["bytes"] for entry in saved.manifest["files"].values())
             seconds = {"held_seconds": round(held_seconds, 4), "write_seconds": round(time.monotonic() - started, 4)}
             self.event("save", step, bytes=size, **seconds)
-            checkpoints.prune(self._setup.config.checkpoint.keep)
+            checkpoints.prune(self._keep)
+        if self._mirror is not None:
+            self._mirror.offer(saved)
+
+    def _send(self) -> None:
+        if self._storage.remote is not None:
+            self._storage.remote.send(self.folder.path, self.last_checkpoint, self._keep)
 
     def wait(self) -> None:
         self._writer.wait()
@@ -191,4 +212,9 @@ class Recorder:
         kind = {"finished": "finish", "interrupted": "stop", "failed": "failure"}[summary["status"]]
         self.event(kind, summary["step"], reason=summary["reason"], **machine.peak_memory(self._setup.world.device))
         self.folder.write_summary(summary)
+        if not self._writer.has_failed:  # or remote storage has just been waited for in vain
+            with self._setup.world.watchdog.excusing("sending the results"):
+                self._send()
+        if self._mirror is not None and self.last_checkpoint is not None:
+            self._mirror.offer(self.last_checkpoint)
         self.tell_observer("end", summary["step"], summary=summary)

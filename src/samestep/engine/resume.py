@@ -2,46 +2,15 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import store
 from samestep.config.changes import Change, compare_settings, differences
 from samestep.config.schema import Config
-from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import Setup
-from samestep.errors import InputError, RunError
+from samestep.errors import InputError
 from samestep.optim.schedules import follows_run_length
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Found:
-    """What this process sees in the run folder."""
-
-    checkpoint: store.Checkpoint | None = None
-    damaged: dict[Path, str] = field(default_factory=dict)
-    events_offset: int = 0
-
-
-def find_checkpoint(folder: RunFolder) -> Found:
-    checkpoint, damaged = folder.checkpoints.newest()
-    if checkpoint is None and damaged:
-        problems = "".join(f"\n  {path.name}: {problem}" for path, problem in damaged.items())
-        raise RunError(
-            f"Every checkpoint in {folder.checkpoints.root} is damaged:{problems}\n"
-            "Nothing was changed. Restore one from a copy, or choose another --out to start again."
-        )
-    if checkpoint is None and (step := folder.last_saved_step()) is not None:
-        raise InputError(
-            f"The run in {folder.path} had been saved at step {step}, but its checkpoints are gone.\n"
-            "Nothing was changed. Restore them, or choose another --out (init_from can take this run's weights)."
-        )
-    for path, problem in damaged.items():
-        logger.warning("Passing over the damaged checkpoint %s: %s.", path, problem)
-    return Found(checkpoint, damaged)
 
 
 def describe_run(setup: Setup) -> dict[str, Any]:

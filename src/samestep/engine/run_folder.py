@@ -14,14 +14,18 @@ _CONFIG_HEADING = "# The settings of this samestep run.\n"
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, label: str = "") -> None:
         self.path = path
+        self.label = label or str(path)
+        """What the user calls it: a URL, if `path` is only the local copy."""
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
         self.histograms = path / "histograms.jsonl"
         self.summary = path / "summary.json"
         self.images = path / "images"
+        self.history = (self.config, self.metrics, self.events, self.histograms)
+        """What a resume needs beside a checkpoint, for the run to be whole."""
         self.checkpoints = CheckpointStore(path / "checkpoints")
 
     def create(self) -> None:
@@ -31,11 +35,14 @@ class RunFolder:
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(f"Cannot use {self.path} as the run folder: {reason}. Choose another --out.") from None
-        ours = [self.config, self.metrics, self.events, self.histograms, self.summary]
-        taken = [path.name for path in (*ours, self.path / MODEL, self.path / BEST, self.path / EMA) if path.exists()]
+        self.check_ours([path.name for path in self.path.iterdir()])
+
+    def check_ours(self, present: list[str]) -> None:
+        ours = (*(path.name for path in (*self.history, self.summary)), MODEL, BEST, EMA)
+        taken = [name for name in ours if name in present]
         if taken and not self._is_run():
             raise InputError(
-                f"{self.path} is no samestep run, but holds {abridge(taken)}, which a run would overwrite. "
+                f"{self.label} is no samestep run, but holds {abridge(taken)}, which a run would overwrite. "
                 "Choose another --out."
             )
 

@@ -7,8 +7,6 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.checkpoint import files
-from samestep.checkpoint.lock import FolderLock
 from samestep.config.changes import Change, compare_settings
 from samestep.config.schema import Config
 from samestep.engine import checks, resume
@@ -20,6 +18,7 @@ from samestep.engine.recorder import Recorder
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import make_setup
 from samestep.engine.state import RunState
+from samestep.engine.storage import Storage, find_checkpoint, open_storage
 from samestep.engine.stored_run import StoredRun
 from samestep.errors import describe
 from samestep.parallel.world import World
@@ -38,13 +37,14 @@ class Plan:
 
     job: Job
     config: Config
-    folder: RunFolder | None
+    out: str | None
     started: float
     """When the time limit began, on the monotonic clock."""
     accept_changes: bool = False
     reset_optimizer: bool = False
     defaulted_options: frozenset[str] = frozenset()
     split: Split = field(default_factory=Split)
+    on_every_host: bool = True
 
 
 @dataclass
@@ -57,17 +57,23 @@ class LiveRun:
     changes: list[Change] = field(default_factory=list)
 
 
-def load_state(plan: Plan, world: World, earlier: LiveRun | None, *, to_train: bool) -> tuple[LiveRun, resume.Found]:
-    """A collective that changes no file. The `earlier` state is kept if the folder holds no other."""
-    found = resume.Found()
-    with world.together(), world.watchdog.excusing("checking the checkpoints"):
-        if world.is_first and plan.folder is not None:
-            found = resume.find_checkpoint(plan.folder)
-    identity = world.broadcast(found.checkpoint and found.checkpoint.identity)
-    if earlier is not None and earlier.checkpoint_identity == identity:
-        found.events_offset = earlier.events_offset
-        return earlier, found
-    stored = StoredRun(world, found.checkpoint, 0) if identity else None
+def open_plan(plan: Plan, world: World, *, to_write: bool) -> contextlib.AbstractContextManager[Storage]:
+    assert plan.out is not None
+    return open_storage(plan.out, plan.config, world, to_write=to_write, on_every_host=plan.on_every_host)
+
+
+def load_state(
+    plan: Plan, world: World, storage: Storage | None, earlier: LiveRun | None, *, to_train: bool
+) -> LiveRun:
+    """A collective. The `earlier` state is kept if the folder holds no other."""
+    identity, stored = None, None
+    if storage is not None:
+        find_checkpoint(storage, world)
+    if storage is not None and storage.source is not None:
+        identity = world.broadcast(storage.checkpoint.identity if storage.checkpoint else None, storage.source)
+        if earlier is not None and earlier.checkpoint_identity == identity:
+            return earlier
+        stored = StoredRun(world, storage.checkpoint, storage.source)
     about = stored.state if stored else {}
     config = plan.config.resolved(about.get("config"))
     if not to_train:  # sharding cannot be undone, and the task may yet be trained
@@ -84,13 +90,12 @@ def load_state(plan: Plan, world: World, earlier: LiveRun | None, *, to_train: b
         state = build_state(setup, stored, changed=changed, reset_optimizer=reset)
     if reset and stored:
         changes.append(Change("optimiser state", "kept", "reset"))
-    found.events_offset = about.get("events_offset", 0)
-    return LiveRun(state, identity, found.events_offset, changes), found
+    return LiveRun(state, identity, about.get("events_offset", 0), changes)
 
 
 class Session:
-    def __init__(self, plan: Plan, folder: RunFolder, world: World, live: LiveRun | None) -> None:
-        self._plan, self._folder, self._world = plan, folder, world
+    def __init__(self, plan: Plan, world: World, live: LiveRun | None) -> None:
+        self._plan, self._world = plan, world
         self.live = live
         """None after a failure, when the state in memory is not to be trusted."""
         self.summary: dict[str, Any] = {}
@@ -99,23 +104,23 @@ class Session:
         """Set if the run ended on a step that has not been yielded."""
 
     def steps(self, stop_at: int | None) -> Generator[int, None, None]:
-        with self._locked():
-            if self._finished_without_checkpoints():
+        with open_plan(self._plan, self._world, to_write=True) as storage:
+            if self._finished_without_checkpoints(storage.folder):
                 return
             earlier, self.live = self.live, None
-            live, found = load_state(self._plan, self._world, earlier, to_train=True)
+            live = load_state(self._plan, self._world, storage, earlier, to_train=True)
             state, setup = live.state, live.state.setup
-            if self._is_finished(state):
+            if self._is_finished(state, storage.folder):
                 self.live = live
                 return
-            recorder = Recorder(setup, self._folder, self._world.is_first)
+            recorder = Recorder(setup, storage)
             with kernel_settings(setup.threads, setup.config, self._world.device):
                 checks.check_evaluation(state)
-                with recorder.recording(state.progress, found), self._reporting_failure(state, recorder):
+                with recorder.recording(state.progress, live.events_offset), self._reporting_failure(state, recorder):
                     self._announce(live, recorder, resumed=live.checkpoint_identity is not None)
                     self.live = live
                     yield from self._loop(state, recorder, stop_at)
-                    identity = self._world.broadcast(recorder.last_checkpoint and recorder.last_checkpoint.identity)
+                    identity = self._world.broadcast(saved.identity if (saved := recorder.last_checkpoint) else None)
                     self.live = LiveRun(state, identity, recorder.events_offset())
 
     def _loop(self, state: RunState, recorder: Recorder, stop_at: int | None) -> Generator[int, None, None]:
@@ -129,7 +134,7 @@ class Session:
                 self.last_step_taken = state.progress.step if state.progress.step > first_step else None
             except GeneratorExit:
                 # The caller has left its loop. If that was for an error on one rank, the others will not come.
-                occasion = f"{self._folder.path.name}/{first_step}/{state.progress.step}"
+                occasion = f"{self._plan.out}/{first_step}/{state.progress.step}"
                 if sys.is_finalizing() or not self._world.all_arrive(occasion, _ARRIVAL_SECONDS):
                     self.live = None
                     raise
@@ -137,19 +142,6 @@ class Session:
                 self.summary = loop.end("the caller of steps()")
         self.was_stopped = loop.stop_reason is not None
         self._say_outcome()
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = FolderLock(self._folder.path)
-        try:
-            with self._world.together():
-                if self._world.is_first:
-                    self._folder.create()
-                    with files.explaining(f"write to {self._folder.path}"):
-                        lock.acquire()
-            yield
-        finally:
-            lock.release()
 
     @contextlib.contextmanager
     def _reporting_failure(self, state: RunState, recorder: Recorder) -> Iterator[None]:
@@ -170,25 +162,25 @@ class Session:
         finally:
             self._world.watchdog.on_verdict = None
 
-    def _is_finished(self, state: RunState) -> bool:
+    def _is_finished(self, state: RunState, folder: RunFolder) -> bool:
         progress, setup = state.progress, state.setup
         is_over = progress.step >= setup.size.total_steps or progress.early_end(setup.config.eval)
-        return bool(is_over) and self._report_if_finished(self._world.is_first and self._folder.is_finished())
+        return bool(is_over) and self._report_if_finished(folder, self._world.is_first and folder.is_finished())
 
-    def _finished_without_checkpoints(self) -> bool:
+    def _finished_without_checkpoints(self, folder: RunFolder) -> bool:
         """People delete the checkpoints of a finished run. The same command must still leave it alone."""
-        folder, is_same = self._folder, False
+        is_same = False
         with self._world.together():
             if self._world.is_first and folder.checkpoints.is_empty() and folder.is_finished():
                 earlier = folder.read_config()
                 changes = compare_settings(earlier, self._plan.config.resolved(earlier).plain())
                 is_same = not any(change.alters_steps or change.key in ("epochs", "steps") for change in changes)
-        return self._report_if_finished(is_same)
+        return self._report_if_finished(folder, is_same)
 
-    def _report_if_finished(self, is_finished: bool) -> bool:
-        self.summary = self._world.broadcast(self._folder.read_summary() if is_finished else {})
+    def _report_if_finished(self, folder: RunFolder, is_finished: bool) -> bool:
+        self.summary = self._world.broadcast(folder.read_summary() if is_finished else {})
         if self.summary:
-            logger.info("The run in %s has already finished, at step %s.", self._folder.path, self.summary["step"])
+            logger.info("The run in %s has already finished, at step %s.", self._plan.out, self.summary["step"])
         return bool(self.summary)
 
     def _announce(self, live: LiveRun, recorder: Recorder, *, resumed: bool) -> None:
@@ -205,7 +197,7 @@ class Session:
             "device": self._world.device.type,
         }
         recorder.tell_observer(
-            "start", state.progress.step, out=self._folder.path, config=setup.config.plain(), **layout, **cluster
+            "start", state.progress.step, out=recorder.folder.path, config=setup.config.plain(), **layout, **cluster
         )
         if live.changes:
             listed = [{"key": c.key, "old": c.old, "new": c.new, "alters_steps": c.alters_steps} for c in live.changes]
@@ -220,4 +212,4 @@ class Session:
         reason = f": {summary['reason']}" if summary["reason"] else ""
         best = summary["best"]
         score = f" Best {best['monitor']}: {format_number(best['value'])}, at step {best['step']}." if best else ""
-        logger.info("Finished at step %d%s.%s The run is in %s", summary["step"], reason, score, self._folder.path)
+        logger.info("Finished at step %d%s.%s The run is in %s", summary["step"], reason, score, self._plan.out)

@@ -32,7 +32,9 @@ class StoredRun:
             with world.together():
                 if checkpoint is not None and part in checkpoint.manifest["files"]:
                     reader = stack.enter_context(TensorReader(checkpoint.folder / part))
-            if (outline := world.broadcast(reader and (reader.structure, reader.layout), self._source)) is None:
+            if (
+                outline := world.broadcast((reader.structure, reader.layout) if reader else None, self._source)
+            ) is None:
                 return None
             structure, layout = outline
             kept: dict[str, Tensor] = {}

@@ -6,18 +6,17 @@ import os
 import time
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from samestep.checkpoint.places import absolute_place
 from samestep.cluster.launchers import find_member
 from samestep.config.check import check_config
 from samestep.config.draft import Draft
 from samestep.engine.evaluation import Evaluator
 from samestep.engine.kernels import kernel_settings
-from samestep.engine.run_folder import RunFolder
-from samestep.engine.session import Plan, Session, load_state
+from samestep.engine.session import Plan, Session, load_state, open_plan
 from samestep.errors import InputError, Stopped
 from samestep.parallel.world import World, connect
 from samestep.processes import Member, stop_request
@@ -45,8 +44,14 @@ class Trainer:
         if not isinstance(config, Mapping | None):
             raise InputError(f"A Trainer takes its config as a mapping, not {type(config).__name__}.")
         checked = check_config(Draft(_as_dicts(config or {})))
-        folder = None if out is None else RunFolder(Path(out).expanduser().absolute())
-        self._plan = Plan(job, checked, folder, time.monotonic(), accept_changes, reset_optimizer)
+        self._plan = Plan(
+            job,
+            checked,
+            None if out is None else absolute_place(out),
+            time.monotonic(),
+            accept_changes,
+            reset_optimizer,
+        )
         self._member: Member | None = None
         # Alone, in someone's program, a long pause may be a debugger: end the process only if they asked for that.
         self._always_watch = "timeout" in checked.model_fields_set
@@ -71,17 +76,17 @@ class Trainer:
 
     def steps(self, *, stop_at: int | None = None) -> Iterator[int]:
         """Train one step each time it is advanced, and yield the number done. Leaving it early saves the run."""
-        if self._plan.folder is None:
+        if self._plan.out is None:
             raise InputError("Training needs a folder for its logs and checkpoints: Trainer(job, config, out=DIR).")
         if self._open_steps is not None and (earlier := self._open_steps()) is not None:
             earlier.close()
-        steps = self._steps(self._plan.folder, stop_at)
+        steps = self._steps(stop_at)
         self._open_steps = weakref.ref(steps)
         return steps
 
-    def _steps(self, folder: RunFolder, stop_at: int | None) -> Generator[int, None, None]:
+    def _steps(self, stop_at: int | None) -> Generator[int, None, None]:
         world = self._connect()
-        self._session = session = Session(self._plan, folder, world, self._session and self._session.live)
+        self._session = session = Session(self._plan, world, self._session.live if self._session else None)
         try:
             with stop_request.listening(), self._watching(world):
                 yield from session.steps(stop_at)
@@ -99,8 +104,14 @@ class Trainer:
             raise InputError("The job has no validation set. Give it val=.")
         world = self._connect()
         with self._watching(world):
-            live = self._session and self._session.live
-            live = live or load_state(self._plan, world, None, to_train=False)[0]
+            live = self._session.live if self._session else None
+            if live is None:
+                with (
+                    open_plan(self._plan, world, to_write=False)
+                    if self._plan.out
+                    else contextlib.nullcontext() as storage
+                ):
+                    live = load_state(self._plan, world, storage, None, to_train=False)
             setup = live.state.setup
             with kernel_settings(setup.threads, setup.config, world.device):
                 evaluation = Evaluator(live.state).run()

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from samestep.settings import NonNegative, Positive, SettingError, Settings, Share, as_list
+from samestep.settings import NonNegative, Positive, SettingError, Settings, Share, as_list, written
 from samestep.units import Interval, Length
 
 Beta = Annotated[Share, Field(lt=1)]
@@ -87,7 +87,7 @@ class OptimizerSettings(Settings):
 
 class ScheduleSettings(Settings):
     name: Literal["constant", "cosine", "multistep", "polynomial", "piecewise"] = "constant"
-    warmup: Length = Field(default=0)
+    warmup: Length = written(0)
     warmup_shape: Literal["linear", "exponential"] = "linear"
     warmup_start_lr: NonNegative = 0.0
     min_lr: NonNegative | None = None

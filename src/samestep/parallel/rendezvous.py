@@ -1,15 +1,30 @@
 """The key-value store at which the processes of a job meet: PyTorch's, hosted by rank 0 or by the launcher."""
 
+import contextlib
 import datetime
+import fcntl
 import functools
+import logging
+import os
+import socket
+import struct
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from samestep.errors import RunError
-from samestep.processes import Member
+from samestep.errors import RunError, Stopped, abridge
+from samestep.processes import Member, stop_request
 
-# Hosts of one job can start minutes apart.
+logger = logging.getLogger(__name__)
+
+# Hosts of one job can start minutes apart, and their names may not resolve until then.
 _PATIENCE = datetime.timedelta(minutes=30)
+_LOOPBACK = "127.0.0.1"
+_ADVICE = "Set MASTER_ADDR to a name of rank 0's host that every host resolves, and MASTER_PORT to a free port."
+_SIOCGIFADDR = 0x8915
 
 
 @functools.cache
@@ -18,11 +33,92 @@ def meet(member: Member) -> dist.Store:
         return dist.PrefixStore("samestep", dist.distributed_c10d._get_default_store())
     hosts = member.hosts_store and member.rank == 0
     try:
-        store = dist.TCPStore(member.address, member.port, None, hosts, _PATIENCE, wait_for_workers=False)
-    except dist.DistError as error:
-        action = "listen on" if hosts else "reach rank 0 at"
-        raise RunError(
-            f"Rank {member.rank} cannot {action} {member.address}:{member.port}: {str(error).splitlines()[0]}\n"
-            "Set MASTER_ADDR to a name of rank 0's host that every host resolves, and MASTER_PORT to a free port."
-        ) from None
-    return dist.PrefixStore(f"samestep/{member.attempt}", store)
+        store = _host_store(member) if hosts else _reach_store(member)
+        prefix = "samestep" if member.supervised else _fresh_prefix(store, member)
+    except (dist.DistError, OSError) as error:
+        place = f"{'listen on' if hosts else 'reach the others at'} {member.address}:{member.port}"
+        raise RunError(f"Rank {member.rank} cannot {place}: {str(error).splitlines()[0]}\n{_ADVICE}") from None
+    _choose_interface(member)
+    return dist.PrefixStore(prefix, store)
+
+
+def _host_store(member: Member) -> dist.Store:
+    # A job on one host is not opened to the network.
+    listener = socket.create_server((_LOOPBACK, member.port)).detach() if member.address == _LOOPBACK else None
+    return dist.TCPStore(_LOOPBACK, member.port, None, True, _PATIENCE, False, master_listen_fd=listener)
+
+
+def _reach_store(member: Member) -> dist.Store:
+    # PyTorch would wait too, but deaf to signals.
+    for _ in _waiting(member, lambda: f"{member.address}:{member.port}") if member.hosts_store else ():
+        with contextlib.suppress(OSError), socket.create_connection((member.address, member.port), 5):
+            break
+    return dist.TCPStore(member.address, member.port, None, False, _PATIENCE)
+
+
+def _waiting(member: Member, for_what: Callable[[], str]) -> Iterator[None]:
+    """Yields now and then, until the caller has what it waits for."""
+    started = time.monotonic()
+    next_notice = 30.0
+    while (waited := time.monotonic() - started) < _PATIENCE.total_seconds():
+        yield
+        if stop_request.signal_name and waited > 5:  # the others may be a moment behind, and can then stop properly
+            raise Stopped
+        if waited > next_notice:
+            next_notice *= 2
+            logger.info("Waiting for %s.", for_what())
+        time.sleep(min(0.005 + waited / 10, 1.0))
+    raise RunError(f"Rank {member.rank} has waited {_PATIENCE.seconds // 60} minutes for {for_what()}.\n{_ADVICE}")
+
+
+def _fresh_prefix(store: dist.Store, member: Member) -> str:
+    """A launcher may keep one store through restarts, with the addresses of dead ranks in it. So rank 0 picks new
+    keys, and hands them to each rank under a name that the rank has just made up."""
+    desk, own = f"samestep/{member.job_id}", uuid.uuid4().hex
+    if member.rank > 0:
+        store.set(f"{desk}/asks/{member.rank}", own)
+        for _ in _waiting(member, lambda: "rank 0"):
+            if store.check([f"{desk}/answer/{own}"]):
+                break
+        prefix = store.get(f"{desk}/answer/{own}").decode()
+        store.set(f"{prefix}/here/{member.rank}", "")
+        return prefix
+    absent = set(range(1, member.size))
+    for _ in _waiting(member, lambda: f"rank {abridge(sorted(absent))}"):
+        absent.difference_update([rank for rank in absent if store.check([f"{own}/here/{rank}"])])
+        if not absent:
+            break
+        for key in (key for rank in absent if store.check([key := f"{desk}/asks/{rank}"])):
+            store.set(f"{desk}/answer/{store.get(key).decode()}", own)
+    return own
+
+
+def _choose_interface(member: Member) -> None:
+    """gloo listens where the host's name points, which on many systems is the loopback."""
+    interface = member.interface
+    if member.interface:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    elif member.local_size == member.size:
+        interface = "lo0" if sys.platform == "darwin" else "lo"
+    elif sys.platform == "linux" and not _own_name_is_reachable():
+        interface = _interface_towards(member.address, member.port)
+    if interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+def _own_name_is_reachable() -> bool:
+    try:
+        return not socket.gethostbyname(socket.gethostname()).startswith("127.")
+    except OSError:
+        return False
+
+
+def _interface_towards(address: str, port: int) -> str:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, port))  # this only looks up the route
+        own = socket.inet_aton(probe.getsockname()[0])
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                if fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))[20:24] == own:
+                    return name
+    return ""

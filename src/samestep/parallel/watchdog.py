@@ -50,15 +50,15 @@ def claim_verdict(store: dist.Store, text: str) -> tuple[str, bool]:
     return store.get(_VERDICT).decode(), False
 
 
-def report_death(store: dist.Store, rank: int, exit_code: int) -> str | None:
+def report_death(store: dist.Store | None, rank: int, exit_code: int) -> str | None:
     """For the launcher: the job's verdict, if it has one. A rank that was killed cannot give its own."""
     if exit_code in (FAILED, BAD_INPUT):
-        return store.get(_VERDICT).decode() if store.check([_VERDICT]) else None
+        return store.get(_VERDICT).decode() if store is not None and store.check([_VERDICT]) else None
     ending = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with status {exit_code}"
-    cause = " (the system does that when memory runs out)" if exit_code == -signal.SIGKILL else ""
-    return _tell(
-        *claim_verdict(store, f"Rank {rank} {ending}{cause}. {describe_heartbeat(last_heartbeat(store, rank))}")
-    )
+    text = f"Rank {rank} {ending}{' (the system does that when memory runs out)' * (exit_code == -signal.SIGKILL)}."
+    if store is None:
+        return _tell(text, is_news=True)
+    return _tell(*claim_verdict(store, f"{text} {describe_heartbeat(last_heartbeat(store, rank))}"))
 
 
 def _tell(verdict: str, is_news: bool) -> str:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # The watchdog decides when waiting has become hanging: it can tell a slow rank from a stuck one, and name it.
 _NO_TIMEOUT = datetime.timedelta(days=20)
+_JOINING_SECONDS = 600
 _BROADCAST_BYTES = 64 << 20
 
 
@@ -67,7 +68,7 @@ class World:
             dist.init_process_group(
                 backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_NO_TIMEOUT
             )
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         self._host_group = self._device_group
         if backend != "gloo":
             self._host_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
@@ -252,5 +253,6 @@ def connect(member: Member, wanted_device: str = "auto") -> World:
         return World(member, device)
     world = World(member, device, meet(member))
     if member.size > 1:
-        world._join_groups()
+        with world.watchdog.watching(_JOINING_SECONDS):
+            world._collective(world._join_groups)
     return world

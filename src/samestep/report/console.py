@@ -119,9 +119,10 @@ class Display:
                 "train %s %d/%d  %s  %s", position.unit, position.done, position.total, pairs, position.pace()
             )
 
-    def evaluation(self, title: str, values: Mapping[str, Any], best: str | None) -> None:
-        """`best` names the value that has just reached its best."""
-        names = sorted(values, key=lambda name: name != best)[:_MOST_ROWS] if len(values) > _MOST_ROWS else list(values)
+    def evaluation(self, title: str, values: Mapping[str, Any], monitored: str, is_best: bool) -> None:
+        best, names = monitored if is_best else None, list(values)
+        if len(names) > _MOST_ROWS:
+            names = sorted(names, key=lambda name: name != monitored)[:_MOST_ROWS]
         width = max(map(len, names))
         rows = [f"  val {name:<{width}}  {format_number(values[name])}{'  (best)' * (name == best)}" for name in names]
         if len(values) > len(names):

@@ -2,12 +2,10 @@
 
 from typing import Literal
 
-from pydantic import Field
-
-from samestep.settings import Settings
+from samestep.settings import Settings, written
 from samestep.units import IntervalOrTime
 
 
 class LogSettings(Settings):
-    every: IntervalOrTime = Field(default="10 steps")
+    every: IntervalOrTime = written("10 steps")
     axis: Literal["steps", "samples"] = "steps"

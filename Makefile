@@ -1,0 +1,47 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The releases that the figures in docs/ were measured with. `make TORCH=torch test` takes the newest instead.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test test-cluster test-gpu test-install lint
+
+demo: $(VENV)/.demo
+	rm -rf runs/demo
+	$(BIN)/samestep train examples/digits.yaml --out runs/demo --nproc 2 device=cpu
+
+test: $(VENV)/.dev
+	$(PYTEST) -m "not cluster and not install and not gpu" --numprocesses 2 --dist loadfile
+
+# Real launchers and servers, in network namespaces. Needs root on Debian or Ubuntu.
+test-cluster: $(VENV)/.dev
+	bash tests/cluster/install.sh $(abspath $(VENV))
+	$(PYTEST) -m cluster --numprocesses 2
+
+test-install: $(VENV)/.dev
+	$(PYTEST) -m install
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
+	$(PYTEST) -m gpu
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/step_overhead.py
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[demo]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml requirements-references.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --requirement requirements-references.txt
+	touch $@ $(VENV)/.demo

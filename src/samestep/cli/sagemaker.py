@@ -1,0 +1,112 @@
+"""`samestep train` as a SageMaker training job: hyperparameters and channels in, model and failure reason out."""
+
+import dataclasses
+import shutil
+from typing import Any
+
+from pydantic import ValidationError
+
+from samestep.cli.train import Arguments, TrainCommand, read_command
+from samestep.cluster.launchers import find_member
+from samestep.cluster.sagemaker import SageMaker
+from samestep.config.check import explain
+from samestep.config.draft import Draft, read_source
+from samestep.errors import FINISHED, STOPPED, InputError
+from samestep.settings import Count, PositiveCount, Settings
+
+# The options that a channel is given as: the first that the recipe has, after one of the channel's own name.
+_TRAIN_CHANNELS = ("train", "training", "data")
+_VAL_CHANNELS = ("val", "valid", "validation")
+
+
+class _Flags(Settings):
+    """Hyperparameters that stand for the command's arguments. All others are settings."""
+
+    source: str | None = None
+    nproc: PositiveCount | None = None
+    stop_at: Count | None = None
+    max_restarts: Count | None = None
+    accept_changes: bool | None = None
+    reset_optimizer: bool | None = None
+
+
+def train_on_sagemaker(platform: SageMaker, arguments: Arguments) -> int:
+    try:
+        command = _read(platform, arguments)
+        member = find_member()
+        if member.launcher == "none":
+            status = command.launch(platform.first_member(command.arguments.nproc or _gpus(platform) or 1))
+            is_first = platform.first_member(1).rank == 0
+        else:  # the toolkit has started torchrun or mpirun
+            status, is_first = command.start(), member.rank == 0
+    except InputError as error:
+        platform.report_failure(str(error))
+        raise
+    _hand_over(platform, command, status, is_first)
+    return status
+
+
+def _read(platform: SageMaker, arguments: Arguments) -> TrainCommand:
+    given: dict[str, Any] = {key: None if value == "" else value for key, value in platform.hyperparameters().items()}
+    own = {name: given.pop(key) for key in list(given) if (name := key.replace("-", "_")) in _Flags.model_fields}
+    try:
+        flags = _Flags(**own).model_dump(exclude_none=True)
+    except ValidationError as error:
+        raise explain(error, _Flags, Draft(own, "hyperparameters")) from None
+    arguments = dataclasses.replace(arguments, out=arguments.out or str(platform.checkpoint_folder), **flags)
+    channels = platform.channels()
+    if arguments.source is None and "recipe" not in given:
+        raise InputError("Nothing to train. Give the hyperparameter 'source': a preset, or a YAML file in the image.")
+    draft = read_source(arguments.source) if arguments.source else Draft({})
+    draft.override_place = "hyperparameters"
+    for assignment in arguments.overrides:
+        draft.override(assignment)
+    for key, value in sorted(given.items()):
+        if isinstance(value, str):
+            draft.override(f"{key}={value}")
+        else:
+            draft.set(key, value, str(value))
+    for name, folder in channels.items():
+        usual = ["data"] if name in _TRAIN_CHANNELS else ["val_data"] if name in _VAL_CHANNELS else []
+        draft.offers[f"the channel '{name}'"] = ([name, *usual], str(folder))
+    split_train = any(map(platform.is_split, _TRAIN_CHANNELS))
+    split_val = any(map(platform.is_split, _VAL_CHANNELS)) if channels.keys() & set(_VAL_CHANNELS) else split_train
+    # The checkpoint folders of all hosts are merged in S3, where their files must not clash.
+    return TrainCommand(draft, read_command(draft), arguments, (split_train, split_val), False, platform.report_failure)
+
+
+def _gpus(platform: SageMaker) -> int:
+    if (stated := platform.environment.get("SM_NUM_GPUS", "")).isdecimal():
+        return int(stated)
+    import torch
+
+    return torch.cuda.device_count()  # this does not start CUDA, so the ranks can still be forked
+
+
+def _hand_over(platform: SageMaker, command: TrainCommand, status: int, is_first: bool) -> None:
+    from samestep.engine.run_folder import RunFolder
+
+    folder = RunFolder(command.folder, command.out)
+    summary = folder.read_summary()
+    if is_first:
+        logs = [path for path in (*folder.history, folder.summary, folder.images) if path.exists()]
+        model = (
+            [*folder.path.glob("*.safetensors"), folder.config, folder.summary] if status in (FINISHED, STOPPED) else []
+        )
+        for target, paths in ((platform.model_folder, model), (platform.output_folder, logs)):
+            target.mkdir(parents=True, exist_ok=True)
+            for path in (path for path in paths if path.exists()):
+                if path.is_dir():
+                    shutil.copytree(path, target / path.name, dirs_exist_ok=True)
+                else:
+                    shutil.copyfile(path, target / path.name)
+    if status in (FINISHED, STOPPED):
+        platform.failure_file.unlink(missing_ok=True)  # from an attempt that a restart has made good
+    if status == STOPPED:
+        place = f" at step {summary['step']}" if "step" in summary else ""
+        platform.report_failure(
+            f"Stopped early{place}, and saved. The run can be resumed: start the job again with the same checkpoint "
+            "S3 address. The model folder holds the current weights."
+        )
+    elif status != FINISHED:
+        platform.report_failure(summary.get("reason") or f"Training failed with status {status}. The log says why.")

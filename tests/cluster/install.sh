@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Installs the real launchers and servers for `make test-cluster`. Needs root on Debian or Ubuntu.
+set -euo pipefail
+venv=$1
+
+if ! command -v mpirun slurmctld slurmd srun munged ip | wc -l | grep -qx 6; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        openmpi-bin slurmctld slurmd slurm-client munge iproute2 >/dev/null
+fi
+
+# In an environment of its own, because it pins its dependencies.
+if [ ! -x "$venv/sagemaker/bin/train" ]; then
+    "$venv/bin/python" -m venv "$venv/sagemaker"
+    "$venv/sagemaker/bin/pip" install --quiet sagemaker-training
+fi
+
+if [ ! -x "$venv/seaweedfs/bin/weed" ]; then
+    if command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$venv/seaweedfs" --channel conda-forge seaweedfs
+    else
+        echo "micromamba is not installed, so neither is SeaweedFS: the S3 tests will skip." >&2
+    fi
+fi

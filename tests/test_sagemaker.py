@@ -1,0 +1,102 @@
+"""samestep as the container's own entry point. tests/cluster has the same under the real toolkit."""
+
+import re
+import runpy
+
+import pytest
+import safetensors
+
+from harness import NOISY, ROOT, TASKS, Command, assert_same_bits, free_port
+from sagemaker_files import flattened, lay_out
+
+BITWISE = {**NOISY, "bitwise": True}
+NUMBERED = {"recipe": f"{TASKS / 'numbered.py'}:build", "batch_size": "4", "micro_batch_size": "2"}
+
+
+def start(root, **env):
+    return Command(["train"], root, {"SAGEMAKER_BASE_DIR": root, **env})
+
+
+def test_a_stop_and_a_restart(tmp_path, unbroken):
+    run = lay_out(tmp_path, {**flattened(BITWISE), "nproc": "2", "sagemaker_region": '"nowhere"'})
+    start(tmp_path, FAULT="loss:4:0:group-SIGTERM").expect(75)
+    assert re.match("Stopped early at step 5.*can be resumed", (tmp_path / "output/failure").read_text())
+    assert (tmp_path / "model/model.safetensors").read_bytes() == (
+        run.checkpoints()[-1] / "model.safetensors"
+    ).read_bytes()
+
+    output = start(tmp_path).expect(0, "Resuming from step 5").output
+    assert_same_bits(run, unbroken(BITWISE))
+    assert not (tmp_path / "output/failure").exists()
+    assert (tmp_path / "model/model.safetensors").read_bytes() == (run.out / "model.safetensors").read_bytes()
+    assert (tmp_path / "output/data/metrics.jsonl").read_bytes() == (run.out / "metrics.jsonl").read_bytes()
+    patterns = runpy.run_path(ROOT / "examples/sagemaker/launch.py")["METRICS"]
+    for split in ("train", "val"):
+        assert float(re.findall(patterns[f"{split}:loss"], output)[-1]) == pytest.approx(
+            run.metrics(split)[-1]["loss"], rel=1e-4
+        )
+
+
+def test_the_launch_example_is_a_valid_request():
+    session, validate = pytest.importorskip("botocore.session"), pytest.importorskip("botocore.validate")
+    request = runpy.run_path(ROOT / "examples/sagemaker/launch.py")["request"](
+        "job", "image", "arn:aws:iam::0:role/role", "s3://b"
+    )
+    shape = session.Session().get_service_model("sagemaker").operation_model("CreateTrainingJob").input_shape
+    assert not validate.ParamValidator().validate(request, shape).has_errors()
+
+
+@pytest.mark.parametrize(
+    ("changes", "channels", "env", "status", "start_of_failure"),
+    [
+        ({"bach_size": "3"}, {}, {}, 2, "hyperparameters: bach_size: unknown key"),
+        ({"batch_size": "500"}, {}, {}, 2, "batch_size is 500"),
+        ({}, {"train": {"TrainingInputMode": "Pipe"}}, {}, 2, "The channel 'train' is in Pipe mode.*File or FastFile"),
+        ({}, {}, {"FAULT": "loss:1:0:raise"}, 1, "ZeroDivisionError"),
+        ({}, {}, {"FAULT": "loss:1:0:SIGKILL"}, 1, "Rank 0 was killed by SIGKILL"),
+    ],
+)
+def test_the_failure_file_starts_with_the_cause(changes, channels, env, status, start_of_failure, tmp_path):
+    lay_out(tmp_path, {**flattened(NOISY), **changes}, channels=channels)
+    start(tmp_path, **env).expect(status)
+    assert re.match(start_of_failure, (tmp_path / "output/failure").read_text())
+    assert not list((tmp_path / "model").iterdir())
+
+
+def fill(root, **channels):
+    for name, numbers in channels.items():
+        for number in numbers:
+            (root / "input/data" / name / str(number)).touch()
+
+
+def test_channels_and_hyperparameters_as_text(tmp_path):
+    given = {
+        "bitwise": "False",
+        "optimizer.name": '"sgd"',
+        "optimizer.lr": '"1e-2"',
+        "ema": "",
+        "options.words": '["a b", "c"]',
+    }
+    run = lay_out(tmp_path, {**NUMBERED, **given}, channels={"train": {}, "valid": {}, "extra": {}})
+    fill(tmp_path, train=range(8), valid=[20, 30])
+    start(tmp_path).expect(0, "not given the channel 'extra'")
+    assert (run.summary()["val"], run.metrics("train")[0]["lr"]) == ({"samples": 2, "total": 50}, 0.01)
+    assert safetensors.safe_open(tmp_path / "model/model.safetensors", "pt").metadata()["words"] == '["a b", "c"]'
+
+
+def test_channels_split_among_hosts(tmp_path):
+    hosts, split = ("algo-1", "algo-2"), {"S3DistributionType": "ShardedByS3Key"}
+    shares = [{"train": range(6), "val": range(5)}, {"train": range(50, 59), "val": [70]}]
+    runs = [lay_out(tmp_path / host, NUMBERED, hosts, host, {"train": split, "val": split}) for host in hosts]
+    for host, share in zip(hosts, shares, strict=True):
+        fill(tmp_path / host, **share)
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    first, second = (start(tmp_path / host, **meeting) for host in hosts)
+    first.expect(0, "split among the hosts", "shortest share: 3 steps")
+    second.expect(0)
+    uses = runs[0].weights()["uses"]
+    assert (uses[:6].tolist(), uses[50:].sum(), uses.max()) == ([1] * 6, 6, 1)
+    assert runs[0].summary()["val"] == {"samples": 6, "total": 80}
+    assert not [
+        path for folder in ("checkpoints", "model", "output") for path in (tmp_path / "algo-2" / folder).rglob("*.*")
+    ]
