@@ -11,7 +11,7 @@ from torch import Tensor
 import samestep
 from samestep.recipes.climate import layout
 
-_BLOCK_BYTES = 2**19  # rows are normalised while they are still in the cache
+_BLOCK_BYTES = 2**22  # rows are normalised while still in the cache; smaller reads lose that to h5py's overhead
 _MOST_PROBES = 8
 
 
@@ -95,7 +95,7 @@ def _new_floats(shape: tuple[int, ...]) -> Tensor:
         return torch.from_numpy(np.empty(shape, np.float32))  # NumPy asks for huge pages, which fault far less
     # As PyTorch's own collation does, or the batch would be copied on its way out of the worker.
     storage = torch.UntypedStorage._new_shared(4 * math.prod(shape))  # type: ignore[attr-defined]
-    return torch.empty(0, dtype=torch.float32).set_(storage, 0, shape)
+    return torch.empty(0, dtype=torch.float32).set_(storage).view(shape)
 
 
 def _probe(files: list[str]) -> tuple[tuple[int, int], bool]:
