@@ -1,5 +1,7 @@
 """Losses over logits of N×C×H×W and labels of N×H×W. Each is 0 where no pixel is labelled."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -8,9 +10,27 @@ from torch import Tensor
 from samestep.recipes.segmentation.masks import IGNORE
 
 
-def pixel_losses(log_probabilities: Tensor, labels: Tensor) -> Tensor:
+class _CrossEntropy(torch.autograd.Function):
+    """PyTorch's own gradient first fills a tensor of the logits' size with zeros, and then reads it all again."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        log_probabilities = logits.log_softmax(1)
+        ctx.save_for_backward(log_probabilities, labels)
+        return F.nll_loss(log_probabilities, labels, ignore_index=IGNORE, reduction="none")
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        log_probabilities, labels = ctx.saved_tensors
+        ignored = labels == IGNORE
+        labels, upstream = (part.masked_fill(ignored, 0)[:, None] for part in (labels, upstream))
+        return log_probabilities.exp().mul_(upstream).scatter_add_(1, labels, -upstream), None
+
+
+def pixel_losses(logits: Tensor, labels: Tensor) -> Tensor:
     """The cross-entropy of each pixel, and 0 for an ignored one."""
-    return F.nll_loss(log_probabilities, labels, ignore_index=IGNORE, reduction="none")
+    return _CrossEntropy.apply(logits, labels)
 
 
 def mean_over(losses: Tensor, weights: Tensor) -> Tensor:
@@ -44,10 +64,10 @@ def _select(values: Tensor, position: int) -> Tensor:
     return values.topk(position + 1, largest=False, sorted=False).values.max()
 
 
-def dice_loss(log_probabilities: Tensor, labels: Tensor) -> Tensor:
+def dice_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """One minus the mean soft Dice score of the classes that occur. It weighs a rare class like a common one."""
-    classes = torch.arange(log_probabilities.shape[1], device=labels.device)
-    truth = (labels[:, None] == classes[:, None, None]).to(log_probabilities.dtype)
-    probabilities = log_probabilities.exp() * (labels != IGNORE)[:, None]
+    classes = torch.arange(logits.shape[1], device=labels.device)
+    truth = (labels[:, None] == classes[:, None, None]).to(logits.dtype)
+    probabilities = logits.softmax(1) * (labels != IGNORE)[:, None]
     overlap, predicted, actual = (part.sum((0, 2, 3)) for part in (probabilities * truth, probabilities, truth))
     return mean_over(1 - 2 * overlap / (predicted + actual).clamp(min=1), actual > 0)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import samestep
@@ -68,8 +69,8 @@ class Segment(samestep.Task):
         objective, labels = self.objective, batch["label"].long()
         drop_rate = (1 - objective.drop_path_keep) * min(1, self.step / max(self.total_steps, 1))
         logits = self.net(self.normalize(batch["image"], batch.get("extent")), drop_rate)
-        log_probabilities = scoring.at_least_float32(logits).log_softmax(1)
-        each = losses.pixel_losses(log_probabilities, labels)
+        logits = scoring.at_least_float32(logits)
+        each = losses.pixel_losses(logits, labels)
         result = {}
         if objective.criterion == "ohem":
             min_kept = int(labels.numel() * objective.ohem_min_share)
@@ -80,7 +81,7 @@ class Segment(samestep.Task):
         weights = losses.balanced(chosen, labels, objective.class_balance) if objective.class_balance else chosen
         result["loss"] = losses.mean_over(each, weights)
         if objective.dice_weight:
-            result["dice"] = losses.dice_loss(log_probabilities, labels)
+            result["dice"] = losses.dice_loss(logits, labels)
             result["loss"] = result["loss"] + objective.dice_weight * result["dice"]
         return result
 
@@ -101,7 +102,7 @@ class Segment(samestep.Task):
             probabilities, labels = self.probabilities(images), labels.long()
             predicted = probabilities.max(1).indices
             confusions.append(scoring.confusion_matrix(predicted, labels, len(self.scoring.classes)))
-            true = -losses.pixel_losses(probabilities, labels)
+            true = -F.nll_loss(probabilities, labels, ignore_index=IGNORE, reduction="none")
             summed_losses.append(-true.masked_fill_(labels == IGNORE, 1).clamp_(min=1e-30).log_().double().sum())
             for *parts, index in zip(images, predicted, labels, indices, strict=False):
                 if index in self.scoring.pictured:
