@@ -82,6 +82,8 @@ def test_places_on_several_nodes():
     assert find_member({**slurm, "SLURM_JOB_ID": "8"}).port != member.port
     chosen = find_member({**slurm, "MASTER_ADDR": "fast-n08", "MASTER_PORT": "1234"})
     assert (chosen.address, chosen.port) == ("fast-n08", 1234)
+    pod = find_member({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "pod-0", "MASTER_PORT": "23456"})
+    assert (pod.local_rank, pod.local_size) == (0, 1)
     mpi = {
         f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": "2", "SIZE": "4", "LOCAL_RANK": "0", "LOCAL_SIZE": "2"}.items()
     }

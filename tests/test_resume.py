@@ -12,7 +12,7 @@ import timm.optim
 import torch
 
 import samestep
-from harness import GAN, NOISY, ROOT, TASKS, Command, Run, assert_close, assert_same_bits
+from harness import EXECUTE, GAN, NOISY, ROOT, TASKS, Command, Run, assert_close, assert_same_bits
 from samestep.data.order import DataOrder
 
 sys.path.insert(0, str(TASKS))
@@ -201,6 +201,14 @@ def test_a_script_that_is_signalled_exits_75(tmp_path):
     )
     command = Command([], tmp_path, {"FAULT": "loss:3:*:SIGTERM"}, script).expect(75, "Stopped at step 4 by SIGTERM")
     assert "trained" not in command.output
+
+
+def test_an_iterator_left_open_is_saved_at_exit(tmp_path):
+    code = (
+        f"import sys; sys.path.insert(0, {str(TASKS)!r}); import noisy, samestep\n"
+        "steps = samestep.Trainer(noisy.build(), {'steps': 9, 'workers': 1}, out='run').steps(); next(steps)"
+    )
+    Command([sys.executable, "-c", code], tmp_path, script=EXECUTE).expect(0, "Stopped at step 1")
 
 
 class TestInitFrom:

@@ -32,6 +32,7 @@ class Member:
     job_id: str = ""  # the same through a launcher's restarts
     supervised: bool = False  # our own launcher is watching, and reports a rank's death itself
     launcher: str = "none"
+    launcher_pid: int | None = None  # of one that would leave its ranks running if it were killed
 
 
 class _StopRequest:
@@ -41,11 +42,14 @@ class _StopRequest:
         self.signal_name: str | None = None
         self._interrupts = 0
         self._listeners = 0
+        self._owns_process = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.signal_name = self.signal_name or signal.Signals(number).name
         if number == signal.SIGINT:
             self._interrupts += 1
+            if self._interrupts > 1 and not self._owns_process:
+                raise KeyboardInterrupt  # someone's program or notebook, which may want to go on
             if self._interrupts > 1:
                 with contextlib.suppress(OSError):
                     os.write(2, b"\nEnded at once by a second interrupt. The last checkpoint is whole.\n")
@@ -58,6 +62,7 @@ class _StopRequest:
 
     def listen_from_now_on(self) -> None:
         self._listeners += 1
+        self._owns_process = True
         self.install()
 
     @contextlib.contextmanager

@@ -148,13 +148,15 @@ class Task(nn.Module):
         phases = list(self.phases())
         results: dict[str, Any] = {}
         outputs: dict[str, Any] = {}
+        losses = []
         for phase in phases:
             result = phase._run(batch, outputs)
             outputs.update(result.outputs or {})
             prefix = f"{phase.name}/" if len(phases) > 1 else ""
             for name, value in {"loss": result.loss, **result.scalars}.items():
                 results[prefix + name] = value if result.weight is None else Mean(value, result.weight)
-        return results
+            losses.append(result.loss)
+        return {"loss": sum(losses)} | results
 
     def summarize(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         """Turn the totals over the validation set into the numbers to log."""

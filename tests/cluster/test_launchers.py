@@ -48,6 +48,13 @@ def test_torchrun_with_a_stop_and_a_script_that_resumes(hosts, new_run, unbroken
     assert_same_bits(run, unbroken(JOB))
 
 
+def test_ranks_end_when_torchrun_is_killed(hosts, new_run, tmp_path):
+    run = new_run(JOB, steps=10**6, workers=1)
+    command = hosts[0].run(["torchrun", "--master-addr=127.0.0.1", "-m", "samestep", *train(run)], tmp_path)
+    os.kill(command.wait_for(run.saved_steps).pid, signal.SIGKILL)
+    wait_until(lambda: not hosts[0].pids(), 5)
+
+
 def test_mpirun(hosts, new_run, unbroken, tmp_path):
     run = new_run(JOB)
     hosts[0].run([needs("mpirun"), *MPIRUN, "-np", 3, "samestep", *train(run)], tmp_path).expect(0, "3 process(es)")
@@ -68,7 +75,7 @@ def test_a_host_of_an_elastic_job_is_killed_and_returns(hosts, new_run, unbroken
         meeting = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=5,last_call_timeout=2"
         elastic = ["--nnodes=1:2", "--max-restarts=5", "--rdzv-backend=c10d", "--rdzv-endpoint=algo-1:29400", meeting]
         arguments = ["torchrun", *elastic, "--rdzv-id=job", "-m", "samestep", *train(runs[number])]
-        return hosts[number].run(arguments, tmp_path, SLOW_WHILE=slow)
+        return hosts[number].run(arguments, tmp_path, SLOW_WHILE=slow, TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1)
 
     def trains_on(processes):
         starts = runs[0].events("start")
@@ -149,6 +156,8 @@ def slurm(hosts, tmp_path_factory, tmp_path):
     """A cluster of one node. Returns a function that runs a command on it."""
     folder, node = tmp_path_factory.mktemp("slurm"), hosts[0]
     (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # none is used, but looking for one fails
+    (folder / "spool").mkdir()
     (folder / "munge.key").write_bytes(os.urandom(64))
 
     def on_cluster(*arguments, **env):

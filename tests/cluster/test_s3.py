@@ -77,7 +77,7 @@ def test_the_server_is_killed_during_a_save_and_comes_back(server, new_run, unbr
 
 def test_a_killed_job_resumes_past_an_unfinished_upload_and_a_damaged_one(server, new_run, unbroken):
     run = new_run(SHORT)
-    server.train(run, out="s3://no-such-bucket/one").expect_error(2, "no-such-bucket")
+    server.train(run, AWS_SECRET_ACCESS_KEY="mistyped").expect_error(2, "s3://runs/one", "credentials")
     server.train(run, "--stop-at", 14).expect(75)
     server.call(
         "s3.pipe('runs/one/checkpoints/step-00000014/ema.safetensors', b'cut');"

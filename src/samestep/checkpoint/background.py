@@ -15,12 +15,16 @@ class BackgroundWriter:
             self._thread.join()
             self._thread = None
 
-    def start(self, job: Callable[[], None]) -> None:
+    def start(self, job: Callable[[], None], *, in_background: bool) -> None:
         """After a failure nothing more is written: a later save may rest on the one that failed."""
         self.wait()
-        if not self.has_failed:
+        if self.has_failed:
+            return
+        if in_background:
             self._thread = threading.Thread(target=self._run, args=(job,), name="samestep-save")
             self._thread.start()
+        else:
+            self._run(job)
 
     def _run(self, job: Callable[[], None]) -> None:
         try:

@@ -39,16 +39,19 @@ class Torchrun:
     @staticmethod
     def member(environment: Environment) -> Member:
         rank, size = _number(environment, "RANK"), _number(environment, "WORLD_SIZE")
-        local_rank = _number(environment, "LOCAL_RANK", rank)
+        address = environment.get("MASTER_ADDR", _LOOPBACK)
+        on_one_host = address in (_LOOPBACK, "localhost", "::1")
+        local_rank = _number(environment, "LOCAL_RANK", rank if on_one_host else 0)
         return Member(
             rank=rank,
             size=size,
             local_rank=local_rank,
-            local_size=_number(environment, "LOCAL_WORLD_SIZE", size if local_rank == rank else local_rank + 1),
-            address=environment.get("MASTER_ADDR", _LOOPBACK),
+            local_size=_number(environment, "LOCAL_WORLD_SIZE", size if on_one_host else local_rank + 1),
+            address=address,
             port=_number(environment, "MASTER_PORT", None if size > 1 else 0),
             hosts_store=environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
             launcher="torchrun",
+            launcher_pid=os.getppid() if "TORCHELASTIC_RUN_ID" in environment else None,
         )
 
 

@@ -106,7 +106,7 @@ def _rank_main(main: RankMain, member: Member, launcher_pid: int, inherited: soc
     die_with_parent(launcher_pid)
     if inherited is not None:
         inherited.close()
-    stop_request.install()
+    stop_request.listen_from_now_on()
     release_stop_signals()
     atexit._clear()  # the launcher's
     status = main(member)

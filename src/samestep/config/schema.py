@@ -115,6 +115,8 @@ class Config(Settings):
     def _check(self) -> Self:
         if self.epochs is not None and self.steps is not None:
             raise SettingError("steps", "the run's length is given twice. Keep either 'epochs' or 'steps'")
+        if self.eval.min_delta and self.eval.patience is None:
+            raise SettingError("eval.min_delta", "it is for early stopping, which needs eval.patience")
         if self.eval.weights == "ema" and self.ema is None:
             raise SettingError("eval.weights", "there is no average to evaluate. Add 'ema: {decay: 0.999}'")
         return self

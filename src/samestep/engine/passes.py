@@ -1,7 +1,5 @@
 """One process's micro-batches through one phase, forward and backward."""
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 
 from samestep.data.batches import detached
 from samestep.engine.model import Model
+from samestep.engine.preparation import without_gradients
 from samestep.engine.side_results import SideResults
 from samestep.errors import InputError
 from samestep.optim.loss_scale import LossScale
@@ -85,7 +84,7 @@ class Passes:
             buffers.remember()
         world.in_training_pass = True
         try:
-            with _without_gradients(self._foreign + ([] if work.updates else self._parameters)), torch.enable_grad():
+            with without_gradients(self._foreign + ([] if work.updates else self._parameters)), torch.enable_grad():
                 for micro_batch in micro_batches:
                     self._compute_one(work, micro_batch, is_last=micro_batch is micro_batches[-1])
         finally:
@@ -157,19 +156,6 @@ class Passes:
         work.logged.append(Logged(micro_batch.position, micro_batch.indices, weight, values))
         if self.has_hook and (result.sums or result.gather) and weight != 0:
             work.side.add(micro_batch.position, result)
-
-
-@contextlib.contextmanager
-def _without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """Gradients pass through these, but none are computed for them."""
-    held = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in held:
-        parameter.requires_grad = False
-    try:
-        yield
-    finally:
-        for parameter in held:
-            parameter.requires_grad = True
 
 
 def _take_gradients(parameters: list[nn.Parameter]) -> Terms:

@@ -56,6 +56,19 @@ def evaluation_mode(task: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@contextlib.contextmanager
+def without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Gradients pass through these, but none are computed for them."""
+    held = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in held:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in held:
+            parameter.requires_grad = True
+
+
 def _lazy_names(task: nn.Module) -> list[str]:
     return [name for name, tensor in chain(task.named_parameters(), task.named_buffers()) if is_lazy(tensor)]
 
@@ -70,9 +83,10 @@ def _probe(setup: Setup, phases: list[Phase], step: int, position: int) -> None:
     request = Request((step, position, "load"), setup.order.micro_batch(step, position))
     batch = to_device(setup.reader(setup.job.train, "training", training=True).read(request).batch, setup.world.device)
     outputs: dict[str, object] = {}
+    made = [parameter for parameter in setup.task.parameters() if not is_lazy(parameter)]
     for phase in phases:
         setup.seed(step, position, "probe", phase.name)
-        with setup.autocast(), torch.enable_grad():
+        with setup.autocast(), torch.enable_grad(), without_gradients(made):
             outputs.update(detached(phase._run(batch, outputs).outputs or {}))
 
 

@@ -156,9 +156,8 @@ class Recorder:
             started = time.monotonic()
             self._writer.wait()  # first, so that there is never more than one copy
             own = snapshot(parts) if in_background else parts
-            self._writer.start(functools.partial(job, own, time.monotonic() - started))
+            self._writer.start(functools.partial(job, own, time.monotonic() - started), in_background=in_background)
         if not in_background:
-            self._writer.wait()
             for part in parts.values():
                 fetch_the_rest(part)
 

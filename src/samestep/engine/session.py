@@ -2,9 +2,8 @@
 
 import contextlib
 import logging
-import sys
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from samestep.config.changes import Change, compare_settings
@@ -14,6 +13,7 @@ from samestep.engine.assembly import build_state
 from samestep.engine.kernels import kernel_settings
 from samestep.engine.layout import Split
 from samestep.engine.loop import Loop
+from samestep.engine.preparation import has_lazy_weights
 from samestep.engine.recorder import Recorder
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import make_setup
@@ -75,10 +75,14 @@ def load_state(
             return earlier
         stored = StoredRun(world, storage.checkpoint, storage.source)
     about = stored.state if stored else {}
-    config = plan.config.resolved(about.get("config"))
+    job, config = plan.job, plan.config.resolved(about.get("config"))
     if not to_train:  # sharding cannot be undone, and the task may yet be trained
         config = config.model_copy(update={"sharding": "none"})
-    setup = make_setup(plan.job, config, world, plan.split)
+        if not has_lazy_weights(job.task):
+            job = replace(job, train=None)
+    setup = make_setup(job, config, world, plan.split)
+    if not to_train:  # the task may use the run's length
+        setup = replace(setup, size=replace(setup.size, total_steps=about.get("total_steps", 0)))
     checks.check_ranks_match(setup)
     with world.together():
         is_training = stored is not None and to_train
@@ -135,7 +139,7 @@ class Session:
             except GeneratorExit:
                 # The caller has left its loop. If that was for an error on one rank, the others will not come.
                 occasion = f"{self._plan.out}/{first_step}/{state.progress.step}"
-                if sys.is_finalizing() or not self._world.all_arrive(occasion, _ARRIVAL_SECONDS):
+                if not self._world.all_arrive(occasion, _ARRIVAL_SECONDS):
                     self.live = None
                     raise
                 self._world.watchdog.excused = False

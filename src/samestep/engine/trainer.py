@@ -1,7 +1,9 @@
 """The Python interface to the engine."""
 
+import atexit
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 import weakref
@@ -44,6 +46,8 @@ class Trainer:
         if not isinstance(config, Mapping | None):
             raise InputError(f"A Trainer takes its config as a mapping, not {type(config).__name__}.")
         checked = check_config(Draft(_as_dicts(config or {})))
+        if checked.options and checked.recipe is None:
+            raise InputError("options: these are a recipe's arguments, and this job is already built. Leave them out.")
         self._plan = Plan(
             job,
             checked,
@@ -78,8 +82,7 @@ class Trainer:
         """Train one step each time it is advanced, and yield the number done. Leaving it early saves the run."""
         if self._plan.out is None:
             raise InputError("Training needs a folder for its logs and checkpoints: Trainer(job, config, out=DIR).")
-        if self._open_steps is not None and (earlier := self._open_steps()) is not None:
-            earlier.close()
+        _close(self._open_steps)
         steps = self._steps(stop_at)
         self._open_steps = weakref.ref(steps)
         return steps
@@ -87,10 +90,13 @@ class Trainer:
     def _steps(self, stop_at: int | None) -> Generator[int, None, None]:
         world = self._connect()
         self._session = session = Session(self._plan, world, self._session.live if self._session else None)
+        # An iterator that is still open at exit is saved, and its workers ended, while that is still possible.
+        atexit.register(at_exit := functools.partial(_close, self._open_steps))
         try:
             with stop_request.listening(), self._watching(world):
                 yield from session.steps(stop_at)
         finally:
+            atexit.unregister(at_exit)
             if session.live is not None:  # a reset is done once
                 self._plan = dataclasses.replace(self._plan, reset_optimizer=False)
         if session.was_stopped:
@@ -130,6 +136,11 @@ class Trainer:
         if world.size == 1 and not self._always_watch:
             return contextlib.nullcontext()
         return world.watchdog.watching(self._plan.config.timeout.seconds)
+
+
+def _close(steps: "weakref.ref[Generator[int, None, None]] | None") -> None:
+    if steps is not None and (generator := steps()) is not None:
+        generator.close()
 
 
 def _as_dicts(value: Any) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor
 from samestep.errors import BAD_INPUT, InputError, RunError, describe, exit_status
 from samestep.parallel.rendezvous import meet
 from samestep.parallel.watchdog import Watchdog
-from samestep.processes import Member
+from samestep.processes import Member, die_with_parent
 
 T = TypeVar("T")
 
@@ -248,6 +248,8 @@ def _choose_device(member: Member, wanted: str) -> torch.device:
 @functools.cache
 def connect(member: Member, wanted_device: str = "auto") -> World:
     """Meet the job's other processes. One connection serves every trainer in this process."""
+    if member.launcher_pid is not None:
+        die_with_parent(member.launcher_pid, parent_thread_lasts=False)
     device = _choose_device(member, wanted_device)
     if member.size == 1 and not member.supervised:
         return World(member, device)
