@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -33,6 +34,11 @@ class Member:
     supervised: bool = False  # our own launcher is watching, and reports a rank's death itself
     launcher: str = "none"
     launcher_pid: int | None = None  # of one that would leave its ranks running if it were killed
+
+    @property
+    def launch_id(self) -> str:
+        """Tells a launcher's restart from a new start by the user."""
+        return self.job_id or (f"{socket.gethostname()}:{self.launcher_pid}" if self.launcher_pid else "")
 
 
 class _StopRequest:

@@ -107,7 +107,11 @@ class LossResult:
         if self.weight is not None and not is_scalar(self.weight):
             raise InputError(f"Phase '{phase}' must return one number as 'weight', such as its count of tokens.")
         # Anything else, such as the logits in a Hugging Face output, is not for the log.
-        self.scalars = {name: value for name, value in rest.items() if is_scalar(value)}
+        self.scalars = {
+            name: value.reshape(()) if isinstance(value, Tensor) else value
+            for name, value in rest.items()
+            if is_scalar(value)
+        }
         if taken := self._RESERVED.intersection(self.scalars):
             raise InputError(f"Phase '{phase}' returns '{min(taken)}', a name that the log uses itself. Rename it.")
 
@@ -118,13 +122,20 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
+class _TotalSteps:
+    """Unlike a property, it gives way to an attribute of the same name."""
+
+    def __get__(self, task: object, owner: type | None = None) -> int:
+        return getattr(task, "_total_steps", 0)
+
+
 class Task(nn.Module):
     """A model with its loss. Only `loss`, or `phases`, has to be written."""
 
     step: int = 0
     """Steps done so far."""
-    total_steps: int = 0
-    """Steps in the whole run."""
+    total_steps = _TotalSteps()
+    """Steps in the whole run, unless the task gives this name another meaning."""
     ema: "Task | None" = None
     """A copy of this task with the averaged weights, if the run keeps one."""
     _media_sink: Callable[[str, str, Tensor], None] | None = None
@@ -150,7 +161,13 @@ class Task(nn.Module):
         outputs: dict[str, Any] = {}
         losses = []
         for phase in phases:
-            result = phase._run(batch, outputs)
+            try:
+                result = phase._run(batch, outputs)
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+                with torch.enable_grad():  # a gradient penalty
+                    result = phase._run(batch, outputs)
             outputs.update(result.outputs or {})
             prefix = f"{phase.name}/" if len(phases) > 1 else ""
             for name, value in {"loss": result.loss, **result.scalars}.items():
@@ -193,9 +210,11 @@ class Job:
     def __post_init__(self) -> None:
         if not isinstance(self.task, Task):
             raise InputError(f"A Job's task must subclass samestep.Task; {type(self.task).__name__} does not.")
-        for name in ("step", "total_steps", "ema"):
-            if any(name in members for members in (self.task._modules, self.task._buffers, self.task._parameters)):
-                raise InputError(f"samestep sets `self.{name}` on a task. Give yours another name.")
+        members = {*self.task._modules, *self.task._buffers, *self.task._parameters}
+        members |= {"step"} if not isinstance(self.task.step, int) else set()
+        members |= {"ema"} if not isinstance(self.task.ema, Task | None) else set()
+        if taken := members & {"step", "total_steps", "ema"}:
+            raise InputError(f"samestep sets `self.{min(taken)}` on a task. Give yours another name.")
         if self.train is None and not self._val_sets:
             raise InputError("A Job needs data: give it train=, val= or both.")
         for name, dataset in self._val_sets.items():

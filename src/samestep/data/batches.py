@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -85,9 +86,18 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any], other: Callable[[
     return value
 
 
+@functools.cache
+def _can_hurry(to: Any) -> bool:
+    return "non_blocking" in getattr(getattr(to, "__code__", None), "co_varnames", ())
+
+
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(item: Any) -> Any:
-        moved = item.to(device)
+        moved = (
+            item.to(device, non_blocking=True)
+            if device.type != "cpu" and _can_hurry(getattr(type(item), "to", None))
+            else item.to(device)
+        )
         return item if moved is None else moved  # some move in place
 
     if device.type == "cpu":

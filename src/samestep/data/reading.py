@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.data.batches import collate
+from samestep.data.batches import collate, map_tensors
 from samestep.errors import InputError, RunError, SampleError, describe
 from samestep.randomness import derive, seed_generators
 
@@ -33,12 +33,20 @@ class BadSample(NamedTuple):
         return f"{self.dataset} sample {self.number}" + (f" ({self.file})" if self.file else "") + f": {self.reason}"
 
 
-class Loaded(NamedTuple):
+@dataclass
+class Loaded:
     batch: Any
     indices: list[int]
     """The samples that it really holds."""
     bad: list[BadSample]
     failure: Exception | None = None
+
+    def pin_memory(self) -> "Loaded":
+        """Called by the loader, whose own way passes over dataclasses."""
+        own = getattr(self.batch, "pin_memory", None)
+        return Loaded(
+            own() if own else map_tensors(self.batch, torch.Tensor.pin_memory), self.indices, self.bad, self.failure
+        )
 
 
 @dataclass

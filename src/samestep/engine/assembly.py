@@ -53,8 +53,9 @@ def _prepare_task(setup: Setup, stored: StoredRun | None, changed: set[str]) -> 
     with world.together():
         if any(map(is_sharded, task.parameters())):
             raise InputError("This task was sharded by an earlier run, and cannot be loaded again. Build a new one.")
-        vars(task).update(step=0, total_steps=setup.size.total_steps, ema=None)
+        vars(task).update(step=0, _total_steps=setup.size.total_steps, ema=None)
         layers.undo_adaptations(task)
+        preparation.check_layers(setup)
         phases = phase_setup.checked_phases(task, setup.config) if setup.order else []
         preparation.move_to_device(task, world.device)
         _load_weights(setup, phases, weights)

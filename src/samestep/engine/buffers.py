@@ -110,6 +110,15 @@ class Buffers:
         self.restore()
         return terms
 
+    @staticmethod
+    def size_of_changes(totals: Terms) -> Tensor | float:
+        """Not finite if any changed number is not: batch norm's variance can overflow where its output does not."""
+        return sum(
+            torch.where(total[1] > 0, total[0], 0).abs().amax()
+            for total in totals
+            if total is not None and total.numel()
+        )
+
     @torch.no_grad()
     def commit(self, totals: Terms, micro_batches: Tensor, accept: Tensor, world: World) -> None:
         """A changed number becomes the mean over the micro-batches; other types take the first micro-batch's value."""

@@ -9,17 +9,16 @@ from samestep.engine.evaluation import Evaluation, Evaluator
 from samestep.engine.resume import describe_run
 from samestep.engine.setup import Setup
 from samestep.engine.state import RunState
-from samestep.errors import InputError, RunError, suggest
+from samestep.errors import InputError, suggest
 from samestep.report import machine
 
 logger = logging.getLogger(__name__)
 
 
-def check_monitor(settings: EvalSettings, evaluation: Evaluation, step: int | None = None) -> None:
+def check_monitor(settings: EvalSettings, evaluation: Evaluation) -> None:
     if settings.needs_monitor and evaluation.is_summarized and settings.monitored not in evaluation.values:
         hint = suggest(settings.monitored, [name for name in evaluation.values if not name.endswith("samples")])
-        text = f"eval.monitor: the evaluation gives no '{settings.monitored}'. {hint}"
-        raise InputError(text) if step is None else RunError(f"At step {step}: {text}")
+        raise InputError(f"eval.monitor: the evaluation gives no '{settings.monitored}'. {hint}")
 
 
 def check_evaluation(state: RunState) -> None:

@@ -17,7 +17,7 @@ from samestep.engine.media import Items, MediaTray, first_of_each
 from samestep.engine.metric_objects import MetricObjects, MetricResult, is_metric
 from samestep.engine.preparation import evaluation_mode
 from samestep.engine.state import RunState
-from samestep.errors import InputError
+from samestep.errors import InputError, RunError
 from samestep.parallel import tree
 
 
@@ -54,6 +54,7 @@ class Evaluator:
         self._setup = state.setup
         self._metrics = MetricObjects(state.setup.task)
         self._media = MediaTray()
+        self._filler: Loaded | None = None
 
     def run(self, agreement: Agreement | None = None, *, trial: bool = False) -> Evaluation | None:
         """A collective. Returns None if the `agreement` asked to stop. A `trial` takes one batch of each set."""
@@ -138,10 +139,15 @@ class Evaluator:
         except Exception as error:
             world.hold_failure(error)
         if is_sharded:
-            world.raise_failures()
+            self._filler = loaded if loaded is not None and loaded.indices else self._filler
+            with world.together():
+                if self._filler is None:
+                    raise RunError("Under sharding: full, a rank's first validation batch needs a readable sample.")
         try:
             if loaded is not None:
                 tally = self._evaluate_batch(name, plan.own[turn] if turn < len(plan.own) else plan.first, loaded)
+                if not loaded.indices and self._filler is not None:
+                    self._evaluate_batch(name, plan.first, self._filler)
                 if turn < len(plan.own):
                     sums.add(plan.own[turn], tally)
         except Exception as error:

@@ -27,12 +27,23 @@ class Ledger:
         self._prefixes = {name: f"{name}/" if len(phases) > 1 else "" for name in phases}
         self._unread: list[PhaseRecord] = []
         self._losses: dict[str, float] = {}
+        self._last_skip = progress.step
         self._warnings: dict[str, int] = {}
         self._bad = {name: set(numbers) for name, numbers in progress.bad_samples.items()}
 
     @property
     def latest_loss(self) -> float | None:
         return sum(self._losses.values()) if self._losses else None
+
+    @property
+    def is_skipping(self) -> bool:
+        """Whether a phase's latest update was skipped, and not so long ago that the phase may be over."""
+        return bool(self._progress.skips_in_a_row) and self._progress.step < self._last_skip + MOST_SKIPS_IN_A_ROW
+
+    def check_something_was_learnt(self) -> None:
+        with self._setup.world.together():
+            if self._progress.step in self._progress.skips_in_a_row.values():
+                raise RunError("Every update of this run was skipped for values that are not finite. See events.jsonl.")
 
     def add(self, records: list[PhaseRecord]) -> None:
         """On an accelerator, records wait for the next log line, because reading one waits for the device."""
@@ -85,9 +96,11 @@ class Ledger:
         parts = [part for gathered in world.gather(own) for part in gathered]
         suspects = [indices for indices, is_finite in parts if not is_finite] or [indices for indices, _ in parts]
         samples = [index for indices in suspects for index in indices]
-        what = "gradient" if math.isfinite(verdict.weighted_loss) else "loss"
+        causes = {"loss": verdict.weighted_loss, "gradient": verdict.grad_norm, "buffer": math.nan}
+        what = next(name for name, value in causes.items() if not math.isfinite(value))
         in_a_row = progress.skips_in_a_row[record.phase] = progress.skips_in_a_row.get(record.phase, 0) + 1
         progress.skipped_updates += 1
+        self._last_skip = record.step
         self._event("skipped_step", record.step + 1, phase=record.phase, reason=f"non-finite {what}", samples=samples)
         text = f"step {record.step + 1}, phase '{record.phase}': non-finite {what} among samples {abridge(samples, 8)}"
         self._warn("skipped updates", f"Skipped the update of {text}.")

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Generator
@@ -8,7 +9,7 @@ from typing import Any
 from samestep.checkpoint import store
 from samestep.engine.agreement import Agreement
 from samestep.engine.checks import check_monitor
-from samestep.engine.evaluation import Evaluator
+from samestep.engine.evaluation import Evaluation, Evaluator
 from samestep.engine.ledger import Ledger
 from samestep.engine.pace import Pace
 from samestep.engine.recorder import Recorder
@@ -16,6 +17,8 @@ from samestep.engine.resume import describe_run
 from samestep.engine.state import RunState
 from samestep.engine.step import Stepper
 from samestep.engine.timetable import Timetable
+from samestep.errors import RunError
+from samestep.parallel.world import raised_everywhere
 from samestep.report import machine
 from samestep.report.console import Display, format_number
 
@@ -37,7 +40,7 @@ class Loop:
         self._evaluator = Evaluator(state)
         self._pace = Pace(self._setup, self._progress)
         self._next_speed_event = 0.0
-        self._spare_next_save = False
+        self._owes_save = self._spare_next_save = False
         self.stop_reason: str | None = None
         """Set if a signal or the time limit has ended the loop."""
 
@@ -56,7 +59,8 @@ class Loop:
                 if self._is_over() or self._agreement.stop_reason or (stop_at is not None and progress.step >= stop_at):
                     break
                 if took_step:
-                    if self._timetable.is_due("save", progress.step) or self._spare_next_save:
+                    self._owes_save |= self._timetable.is_due("save", progress.step) or self._spare_next_save
+                    if self._owes_save:
                         self._save(in_background=True)
                     self._world.watchdog.excused = True
                     yield progress.step
@@ -72,6 +76,7 @@ class Loop:
         if self._is_over():
             if progress.logged_step < progress.step:
                 self._log()
+            self._ledger.check_something_was_learnt()
             self._evaluate()
         is_finished = self._is_over() and not self._awaits_evaluation()
         self.stop_reason = None if is_finished else self._agreement.stop_reason
@@ -113,11 +118,8 @@ class Loop:
         self._ledger.read_records()
         self._display.move_bar(self._pace.position(None), "evaluating")
         self._recorder.tell_observer("evaluating", progress.step)
-        if (evaluation := self._evaluator.run(self._agreement)) is None:
+        if (evaluation := self._run_evaluation()) is None:
             return
-        self._ledger.note_bad_samples(evaluation.bad_samples, evaluation.lengths, progress.step)
-        with self._world.together():
-            check_monitor(settings, evaluation, progress.step)
         is_best = progress.note_evaluation(evaluation.values, settings)
         self._recorder.metrics("val", progress, evaluation.values)
         self._recorder.media(evaluation.media, "val", progress.step)
@@ -129,16 +131,30 @@ class Loop:
         )
         self._display.evaluation(title, evaluation.values, settings.monitored, is_best)
 
+    def _run_evaluation(self) -> Evaluation | None:
+        self._world.raise_failures()
+        try:
+            if (evaluation := self._evaluator.run(self._agreement)) is not None:
+                with self._world.together():
+                    check_monitor(self._setup.config.eval, evaluation)
+                self._ledger.note_bad_samples(evaluation.bad_samples, evaluation.lengths, self._progress.step)
+        except Exception as error:
+            if raised_everywhere(error):  # the training is sound, and need not be done again
+                with contextlib.suppress(RunError):
+                    self._save(in_background=False)
+            raise
+        return evaluation
+
     def _save(self, *, in_background: bool) -> None:
         self._world.watchdog.beat("saving")
         unlogged_sums = self._ledger.all_unlogged_sums()
-        if in_background and self._progress.skips_in_a_row:
+        if in_background and self._ledger.is_skipping:
             return  # these weights may be what is wrong, and must not push the good checkpoints out
         optimizer_states, parts = self._state.optimizer_states(), {}
         with self._world.together():
             if self._recorder.is_writer or self._setup.sharding != "none":
                 self._state.check_weights_are_finite()
-                about = {"events_offset": self._recorder.events_offset(), "job_id": self._world.member.job_id}
+                about = {"events_offset": self._recorder.events_offset(), "job_id": self._world.member.launch_id}
                 parts = self._state.encode(optimizer_states, unlogged_sums, describe_run(self._setup) | about)
         self._recorder.checkpoint(self._progress.step, parts, spared=self._spare_next_save, in_background=in_background)
-        self._spare_next_save = False
+        self._owes_save = self._spare_next_save = False

@@ -42,9 +42,9 @@ class Model:
             if carrier is not None:
                 carrier.gradient_factor = factor
 
-    def hold_failure(self, error: Exception) -> None:
+    def hold_failure(self, error: Exception, *, others_wait: bool = False) -> None:
         """After an error inside a pass. In lockstep the others wait inside theirs, and only an exit frees them."""
         error = explain_device_error(error, self.setup.config)
-        if self.in_lockstep:
+        if self.in_lockstep or others_wait:
             raise error
         self.setup.world.hold_failure(error)

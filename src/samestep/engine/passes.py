@@ -136,7 +136,8 @@ class Passes:
         return [*changes, torch.addcmul(axes[0], axes[1], result.loss.detach()).mul_(weight).add_(axes[2])]
 
     def _read(self, weight: Any) -> Tensor | float:
-        if isinstance(weight, Tensor) and not (weight.is_cpu and self._setup.world.reads_freely):
+        world = self._setup.world
+        if isinstance(weight, Tensor) and weight.device == world.device and not world.reads_freely:
             return weight.detach().reshape(()).to(self.dtype)
         if (number := float(weight.detach() if isinstance(weight, Tensor) else weight)) < 0:
             raise InputError(f"Phase '{self._phase.name}' returned the weight {number}. A weight cannot be negative.")

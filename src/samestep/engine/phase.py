@@ -98,9 +98,12 @@ class PhaseRunner:
         slots = [*zip(work.whole, totals, strict=False), *zip(work.sharded, work.shard_gradients, strict=True)]
         used = [(parameter, gradient) for parameter, gradient in slots if gradient is not None]
         weight, weighted_loss, micro_batches = (self._no_scalars if totals[-1] is None else totals[-1]).unbind()
-        verdict, updated, norm = self._judge([gradient for _, gradient in used], weight, weighted_loss, own_weights)
+        changes = totals[len(work.whole) : -1]
+        is_sound = (weighted_loss.abs() + model.buffers.size_of_changes(changes) < math.inf) & (weight > 0)
+        gradients = [gradient for _, gradient in used]
+        verdict, updated, norm = self._judge(gradients, weight, weighted_loss, is_sound, own_weights)
         if model.buffers:
-            model.buffers.commit(totals[len(work.whole) : -1], micro_batches, updated, world)
+            model.buffers.commit(changes, micro_batches, updated, world)
         lr = self._schedule(work.step)
         # A fused optimiser skips on the device. Otherwise the host must learn the verdict, which is the one wait.
         blind = not world.reads_freely and not has_hook and (optimizer is None or optimizer.is_fused)
@@ -116,11 +119,11 @@ class PhaseRunner:
                 if has_hook:
                     self._setup.task.after_update(self.phase.name, *side)
             except Exception as error:
-                model.hold_failure(error)
+                model.hold_failure(error, others_wait=optimizer is not None and optimizer.is_partitioned)
         return PhaseRecord(work.step, self.phase.name, lr, verdict, work.logged, bool(used) or optimizer is None)
 
     def _judge(
-        self, gradients: list[Tensor], weight: Tensor, weighted_loss: Tensor, own_weights: bool
+        self, gradients: list[Tensor], weight: Tensor, weighted_loss: Tensor, is_sound: Tensor, own_weights: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Brings the gradients to their final scale. Returns a `Verdict`'s row, whether to update, and their norm."""
         norms = whole_norms if self._model.shards is None else self._model.shards.norms
@@ -136,9 +139,8 @@ class PhaseRunner:
             factor, final_norm = (1 if factor is None else factor) * clipping, norm * clipping
         if factor is not None and gradients:
             torch._foreach_mul_(gradients, factor)
-        updated = (weighted_loss.abs() + norm < math.inf) & (weight > 0)
+        updated = is_sound & (norm < math.inf)
         row = [weight, weighted_loss, norm, updated]
         if self.loss_scale is not None:
-            overflowed = weighted_loss.isfinite() & (weight > 0) & ~updated
-            row += [self.loss_scale.adapt(updated, overflowed), self.loss_scale.value]
+            row += [self.loss_scale.adapt(updated, overflowed=is_sound & ~updated), self.loss_scale.value]
         return torch.stack(row), updated, final_norm

@@ -66,6 +66,9 @@ def _grouped(
 
 def freeze_groups(task: Task, phases: list[Phase], config: Config) -> None:
     """A parameter is frozen if every phase that could train it has it in a frozen group."""
+    # What an earlier trainer's groups froze is no property of the task.
+    for name in vars(task).pop("_frozen_by_groups", ()):
+        task.get_parameter(name).requires_grad = True
     all_names = [name for names in _names(task).values() for name in names]
     frozen: dict[nn.Parameter, bool] = {}
     for phase in phases:
@@ -74,8 +77,10 @@ def freeze_groups(task: Task, phases: list[Phase], config: Config) -> None:
         parameters, groups = _grouped(task, phase, config)
         for name, group in groups.items():
             frozen[parameters[name]] = frozen.get(parameters[name], True) and group is not None and group.frozen
-    for parameter in (parameter for parameter, is_frozen in frozen.items() if is_frozen):
+    newly = {name: p for name, p in task.named_parameters() if p.requires_grad and frozen.get(p)}
+    for parameter in newly.values():
         parameter.requires_grad = False
+    vars(task)["_frozen_by_groups"] = list(newly)
 
 
 def make_runners(model: Model, phases: list[Phase]) -> list[PhaseRunner]:
@@ -98,7 +103,8 @@ def make_runners(model: Model, phases: list[Phase]) -> list[PhaseRunner]:
             stand_ins = {name: model.stand_in(parameter) for name, parameter in parameters.items()}
             trained = list(parameters.values())
             optimizer = Optimizer(stand_ins, groups, settings, key, sharding) if parameters else None
-            first_users.setdefault(phase.module, (trained, optimizer))
+            if key == "optimizer":
+                first_users[phase.module] = (trained, optimizer)
         lr = (optimizer.settings if optimizer else settings).lr
         schedule = make_schedule(schedule_settings(setup.config, phase), lr, setup.size)
         runners.append(PhaseRunner(model, phase, trained, optimizer, schedule))

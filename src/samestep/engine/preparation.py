@@ -27,6 +27,22 @@ def move_to_device(task: nn.Module, device: torch.device) -> None:
                 module._buffers[name] = buffer.contiguous()
 
 
+def check_layers(setup: Setup) -> None:
+    """Two things that would go wrong in silence."""
+    for name, module in setup.task.named_modules() if len(setup.config.micro_batch_sizes) > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise InputError(
+                f"'{name}' has max_norm, which rewrites the rows that a process happens to look up, so processes "
+                "would drift apart. Leave it out, and call weight.data.renorm_(2, 0, limit) in before_step."
+            )
+    narrow = [name for name, p in setup.task.named_parameters() if p.requires_grad and p.dtype.itemsize < 4]
+    if narrow and setup.config.ema is not None and setup.config.ema.decay > 0.99:
+        raise InputError(
+            f"ema: steps this small are lost in the rounding of 16-bit weights ({abridge(narrow, 2)}). "
+            "Keep the weights in float32, and set precision=bf16."
+        )
+
+
 def weights_of(task: nn.Module) -> list[Tensor]:
     return [tensor for tensor in chain(task.parameters(), task.buffers()) if tensor.layout == torch.strided]
 

@@ -38,6 +38,8 @@ def judge_changes(
         earlier.get("options", {})[name] = now["config"]["options"][name]
     changes = compare_settings(earlier, now["config"])
     changes += [Change(*difference) for difference in differences(stored["data"], now["data"])]
+    if step == 0 and any(change.key.startswith("init_from") for change in changes):
+        raise InputError("This folder holds a run that began from other weights than init_from. Choose another --out.")
     old_total, new_total = stored["total_steps"], now["total_steps"]
     if new_total < step:
         raise InputError(

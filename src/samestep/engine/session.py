@@ -20,15 +20,13 @@ from samestep.engine.setup import make_setup
 from samestep.engine.state import RunState
 from samestep.engine.storage import Storage, find_checkpoint, open_storage
 from samestep.engine.stored_run import StoredRun
-from samestep.errors import describe
+from samestep.errors import InputError, RunError, describe
 from samestep.parallel.world import World
 from samestep.report import machine
 from samestep.report.console import Display, format_number
 from samestep.task import Job
 
 logger = logging.getLogger(__name__)
-
-_ARRIVAL_SECONDS = 10.0
 
 
 @dataclass
@@ -45,6 +43,8 @@ class Plan:
     defaulted_options: frozenset[str] = frozenset()
     split: Split = field(default_factory=Split)
     on_every_host: bool = True
+    must_resume: bool = False
+    """Set after a failure, which has left the task's weights somewhere along the way."""
 
 
 @dataclass
@@ -74,6 +74,11 @@ def load_state(
         if earlier is not None and earlier.checkpoint_identity == identity:
             return earlier
         stored = StoredRun(world, storage.checkpoint, storage.source)
+    if plan.must_resume and stored is None and to_train:
+        raise InputError(
+            "The run failed before its first checkpoint, and this task's weights are partly trained. "
+            "Build the job again, and give it to a new Trainer."
+        )
     about = stored.state if stored else {}
     job, config = plan.job, plan.config.resolved(about.get("config"))
     if not to_train:  # sharding cannot be undone, and the task may yet be trained
@@ -88,7 +93,8 @@ def load_state(
         is_training = stored is not None and to_train
         changes = resume.judge_changes(setup, about, plan.defaulted_options, plan.accept_changes) if is_training else []
     # After a restart by the launcher, a checkpoint of this same job has had its reset.
-    reset = plan.reset_optimizer and not (world.member.job_id and about.get("job_id") == world.member.job_id)
+    is_restart = bool(world.member.launch_id) and about.get("job_id") == world.member.launch_id
+    reset = plan.reset_optimizer and not world.broadcast(is_restart)
     with kernel_settings(setup.threads, setup.config, world.device):
         changed = {change.key for change in changes if change.alters_steps}
         state = build_state(setup, stored, changed=changed, reset_optimizer=reset)
@@ -139,7 +145,8 @@ class Session:
             except GeneratorExit:
                 # The caller has left its loop. If that was for an error on one rank, the others will not come.
                 occasion = f"{self._plan.out}/{first_step}/{state.progress.step}"
-                if not self._world.all_arrive(occasion, _ARRIVAL_SECONDS):
+                if not self._world.all_arrive(occasion, self._plan.config.timeout.seconds):
+                    logger.warning("Not every process has left steps() here, so the run is not saved.")
                     self.live = None
                     raise
                 self._world.watchdog.excused = False
@@ -152,6 +159,7 @@ class Session:
         def report(reason: str) -> None:
             recorder.conclude(recorder.summary("failed", state.progress, reason))
 
+        first_step = state.progress.step
         self._world.watchdog.on_verdict = report
         try:
             yield
@@ -162,6 +170,10 @@ class Session:
             recorder.wait()
             report(describe(error))
             self._world.forget_failure()
+            if isinstance(error, InputError) and state.progress.step > first_step:
+                late = RunError(str(error))  # status 2 says that nothing was trained
+                vars(late).update(vars(error))
+                raise late from None
             raise
         finally:
             self._world.watchdog.on_verdict = None

@@ -37,7 +37,7 @@ class RunState:
 
     def tell_task(self) -> None:
         # Written past nn.Module, which would make the average a submodule.
-        position = {"step": self.progress.step, "total_steps": self.setup.size.total_steps}
+        position = {"step": self.progress.step, "_total_steps": self.setup.size.total_steps}
         ema = self.model.ema
         vars(self.setup.task).update(position, ema=ema and ema.module)
         if ema is not None:

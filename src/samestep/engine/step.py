@@ -60,7 +60,10 @@ class Stepper:
         micro_batches: list[MicroBatch] = []
         try:
             micro_batches = self._load(step)
-            if self._has_hook:
+        except Exception as error:
+            world.hold_failure(error)
+        try:
+            if self._has_hook:  # even after a failure, since it decides what is exchanged
                 self._setup.seed(step, "before_step")
                 self._setup.task.before_step()
         except Exception as error:

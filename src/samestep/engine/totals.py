@@ -78,6 +78,10 @@ def _mean(value: Tensor, weight: Tensor, name: str) -> MeanTotal:
 def make_total(name: str, result: Any, samples: int) -> Any:
     if isinstance(result, Collect):
         records = result.records
+        if isinstance(records, Mapping | str):
+            raise InputError(
+                f"The Collect '{name}' takes a tensor or a list. Return one Collect for each of its parts."
+            )
         return CollectTotal([on_cpu(records if isinstance(records, Tensor) else list(records))])
     if isinstance(result, Sum):
         value = _numbers(result.value, name)

@@ -99,6 +99,8 @@ class Trainer:
             atexit.unregister(at_exit)
             if session.live is not None:  # a reset is done once
                 self._plan = dataclasses.replace(self._plan, reset_optimizer=False)
+            elif self._plan.job.task.step > 0:
+                self._plan = dataclasses.replace(self._plan, must_resume=True)
         if session.was_stopped:
             raise Stopped
         if session.last_step_taken is not None:

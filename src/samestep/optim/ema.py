@@ -40,6 +40,11 @@ class Ema:
             for mine, theirs in zip(self.module.modules(), task.modules(), strict=True)
             for name in theirs._buffers
         ]
+        self._with_extra_state = [
+            (mine, theirs)
+            for mine, theirs in zip(average.modules(), task.modules(), strict=True)
+            if type(theirs).set_extra_state is not nn.Module.set_extra_state
+        ]
         # A mask of -inf would average to NaN.
         self._unbounded = {
             id(average) for average, _ in self.pairs() if average.is_floating_point() and not average.isfinite().all()
@@ -56,6 +61,8 @@ class Ema:
 
     @torch.no_grad()
     def update(self) -> None:
+        for mine, theirs in self._with_extra_state:
+            mine.set_extra_state(theirs.get_extra_state())
         averaged: list[tuple[Tensor, Tensor]] = []
         copied: list[tuple[Tensor, Tensor]] = []
         for average, live in self.pairs():

@@ -170,6 +170,9 @@ class Watchdog:
         others = [rank for rank in range(member.size) if rank != member.rank]
         return _unless_stalled(lambda: {rank: last_heartbeat(store, rank) for rank in others}, None)
 
+    def another_rank_is_waiting(self) -> bool:
+        return any(beat and beat["waiting"] and beat["idle"] > 2 for beat in (self._read_others() or {}).values())
+
     def _judge(self, done: threading.Event) -> None:
         progress, then = -1, time.monotonic()
         heard: dict[int, tuple[Any, float]] = {}

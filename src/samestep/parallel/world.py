@@ -30,6 +30,11 @@ def told_elsewhere(error: BaseException) -> bool:
     return getattr(error, "_samestep_told_elsewhere", False)
 
 
+def raised_everywhere(error: BaseException) -> bool:
+    """Whether all processes raise this error at the same place, and so can still act together."""
+    return getattr(error, "_samestep_raised_everywhere", False)
+
+
 def _leave_to_others(error: Exception) -> Exception:
     error._samestep_told_elsewhere = True  # type: ignore[attr-defined]
     return error
@@ -184,7 +189,9 @@ class World:
         arrived = self._store.add(f"arrived/{occasion}", 1)
         deadline = time.monotonic() + seconds
         while arrived < self.size and time.monotonic() < deadline:
-            time.sleep(0.01)
+            time.sleep(0.05)
+            if self.watchdog.another_rank_is_waiting():  # it has gone on to the next step
+                break
             arrived = self._store.add(f"arrived/{occasion}", 0)
         return self._store.compare_set(f"all/{occasion}", "", "yes" if arrived == self.size else "no") == b"yes"
 
@@ -206,6 +213,7 @@ class World:
         own, self._failure = self._failure, None
         if self.size == 1:
             if own is not None:
+                vars(own)["_samestep_raised_everywhere"] = True
                 raise own
             return
         if not self.add_counts([own is not None])[0]:
@@ -214,6 +222,7 @@ class World:
         rank, (status, text) = next((rank, failure) for rank, failure in enumerate(failures) if failure is not None)
         if own is None or rank != self.rank:
             own = (InputError if status == BAD_INPUT else RunError)(text if all(failures) else f"Rank {rank}: {text}")
+        vars(own)["_samestep_raised_everywhere"] = True
         raise own if self.is_first else _leave_to_others(own)
 
     @contextlib.contextmanager
