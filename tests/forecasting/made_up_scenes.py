@@ -8,14 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from samestep.recipes.forecasting.batch import Sample, collate
+from samestep.recipes.forecasting.records import Replay
 from samestep.recipes.forecasting.source import Source
 
 HEADER = ["TIMESTAMP", "TRACK_ID", "OBJECT_TYPE", "X", "Y", "CITY_NAME"]
 
 
-def read_scene(data, split="train", index=0, backwards=False, **options):
+def read_scene(data, split="train", index=0, backwards=False, shift=0, **options):
     source = Source(data, **options)
-    return source.read(source.splits[split], index, backwards=backwards)
+    return source.read(source.splits[split], index, Replay(backwards, shift))
 
 
 def read_all(data):

@@ -33,9 +33,9 @@ def test_tracks(cases):
     for folder, scenario, _ in cases:
         file = next(folder.glob("*.parquet"))
         ours = av2_files.read_tracks(file, file.read_bytes())
-        present = {t.track_id: t for t in scenario.tracks if any(state.timestep == 49 for state in t.object_states)}
-        assert sorted(ours.ids) == sorted(present) and ours.ids[:2].tolist() == [scenario.focal_track_id, "AV"]
-        for row, track in enumerate(present[name] for name in ours.ids):
+        theirs = {track.track_id: track for track in scenario.tracks}
+        assert sorted(ours.ids) == sorted(theirs) and ours.ids[:2].tolist() == [scenario.focal_track_id, "AV"]
+        for row, track in enumerate(theirs[name] for name in ours.ids):
             states, real = track.object_states, ours.real[row]
             assert np.flatnonzero(real).tolist() == [state.timestep for state in states]
             assert ours.positions[row, real].tolist() == [list(state.position) for state in states]

@@ -152,6 +152,7 @@ def test_a_bad_table_is_named_with_its_cause(tmp_path, cause, save):
         ("json", "lacks the key 'lane_segments'", FOCAL, lambda file: file.write_text("{}")),
         ("parquet", "not a whole scenario", FOCAL, lambda file: file.write_bytes(file.read_bytes()[:500])),
         ("parquet", "no agent", av2_track("AV", 1, (0, 0), (1, 0)), None),
+        ("parquet", "no agent at its last observed step", FOCAL[:49] + FOCAL[50:], None),
         ("parquet", "no future", FOCAL[:50], None),
         ("parquet", "heading has empty cells", [*FOCAL[1:], FOCAL[0] | {"heading": None}], None),
         ("parquet", "position_y holds", [*FOCAL[1:], FOCAL[0] | {"position_y": np.inf}], None),

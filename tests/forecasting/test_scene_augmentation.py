@@ -55,6 +55,14 @@ def test_av1_backwards(tmp_path):
     assert_same_scene(scene, av1_scene(tmp_path, rows, lanes), 1e-6)
 
 
+def test_shift(tmp_path):
+    rows = made.av2_track("focal", 3, (0, 0), (9, 1)) + made.av2_track("late", 1, (0, 5), (3, 1), range(52, 90))
+    shifted = read_scene(made.write_av2(tmp_path, rows, []), shift=5)
+    later = [row | {"timestep": row["timestep"] - 5} for row in rows if row["timestep"] >= 5]
+    assert_same_scene(shifted, read_scene(made.write_av2(tmp_path, later, [])))
+    assert shifted.future_real.sum(1).tolist() == [55, 35]
+
+
 def av2_scene(folder, start, velocity, lane, **options):
     return read_scene(made.write_av2(folder, made.av2_track("focal", 3, start, velocity), [lane]), **options)
 
@@ -69,11 +77,12 @@ def test_av2_backwards_and_zoom(tmp_path):
 
 
 def test_only_training_scenes_are_changed_and_as_often_as_asked(tmp_path):
-    job = build(made.write_av1(tmp_path, train=1, val=1), width=8, reverse=0.6, zoom=1.05)
+    job = build(made.write_av1(tmp_path, train=1, val=1), width=8, reverse=0.6, shift=2, zoom=1.05)
     random.seed(0)
     x, y, ux = zip(*(job.train[0].scene.actor_poses[0, :3] for _ in range(1000)), strict=True)
     assert sum(value < 0 for value in y) == pytest.approx(300, abs=50)
     assert sum(value < 0 for value in ux) == pytest.approx(600, abs=50)
     assert max(x) / min(x) == pytest.approx(1.05**2, abs=0.02)
+    assert {job.train[0].scene.future_real[0].sum() for _ in range(50)} == {28, 29, 30}
     for _ in range(20):
         assert_same_scene(job.val[0].scene, read_scene(tmp_path, "val"))

@@ -11,7 +11,7 @@ from plain_simpl import PlainSimpl
 import harness
 import samestep
 from samestep.recipes.forecasting.batch import to_city, to_device
-from samestep.recipes.forecasting.network import Design, Simpl
+from samestep.recipes.forecasting.network import NETWORKS, Design
 from samestep.recipes.forecasting.recipe import build
 from samestep.recipes.forecasting.scene import nearest_tokens
 from samestep.recipes.forecasting.upstream import import_weights
@@ -85,10 +85,17 @@ def test_dropout_falls_where_the_plain_one_has_it(tmp_path, monkeypatch):
     torch.testing.assert_close(imported(plain, tmp_path)(batch_of(scene))[0], plain(scene)[0], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("layers", [1, 4])
+def random_network(name, version, layers=4):
+    net = NETWORKS[name](Design(version, "bezier", fusion_layers=layers)).eval()
+    if name == "compact":
+        net.decoder.context.reset_parameters()  # from zero, which would hide the scene
+    return net.double()
+
+
+@pytest.mark.parametrize(("network", "layers"), [("simpl", 4), ("compact", 1)])
 @torch.no_grad()
-def test_a_forecast_does_not_depend_on_the_rest_of_the_batch(tmp_path, layers):
-    net, scenes = Simpl(Design("av2", "bezier", fusion_layers=layers)).eval(), some_scenes("av2", tmp_path)
+def test_a_forecast_does_not_depend_on_the_rest_of_the_batch(tmp_path, network, layers):
+    net, scenes = random_network(network, "av2", layers), some_scenes("av2", tmp_path)
     alone = [net(batch_of(scene)) for scene in scenes]
     for together, parts in zip(net(batch_of(*scenes)), zip(*alone, strict=True), strict=True):
         torch.testing.assert_close(together, torch.cat(parts), rtol=0, atol=1e-5)
@@ -125,7 +132,7 @@ def move_av2(data, folder):
 @pytest.mark.parametrize(("version", "move"), [("av1", move_av1), ("av2", move_av2)])
 @torch.no_grad()
 def test_a_forecast_moves_and_turns_with_its_scene(tmp_path, version, move):
-    data, net = harness.real_data(f"argoverse{version[-1]}"), Simpl(Design(version, "bezier")).eval()
+    data, net = harness.real_data(f"argoverse{version[-1]}"), random_network("simpl", version)
     move(data, tmp_path)
     here, there = batch_of(read_scene(data)), batch_of(read_scene(tmp_path))
     first, second = net(here), net(there)
@@ -140,13 +147,16 @@ def test_a_forecast_moves_and_turns_with_its_scene(tmp_path, version, move):
     ids=["empty map", "lane of zero length", "lanes that coincide"],
 )
 @pytest.mark.parametrize("bf16", [False, True])
-def test_one_standing_actor_trains_without_nan(tmp_path, kind, lanes, bf16):
-    job = build(made.write_av2(tmp_path, av2_track("focal", 3, (3, 3), (0, 0), kind=kind), lanes), width=16)
+@pytest.mark.parametrize("network", NETWORKS)
+def test_one_standing_actor_trains_without_nan(tmp_path, kind, lanes, bf16, network):
+    job = build(
+        made.write_av2(tmp_path, av2_track("focal", 3, (3, 3), (0, 0), kind=kind), lanes), network=network, width=16
+    )
     with torch.autocast("cpu", enabled=bf16):
         losses = job.task.loss(job.collate([job.train[0]]))
     losses["loss"].backward()
     gradients = [parameter.grad for parameter in job.task.parameters() if parameter.grad is not None]
-    assert losses["loss"].dtype == torch.float32 and len(gradients) > 100
+    assert losses["loss"].dtype == torch.float32 and len(gradients) > 50
     assert all(tensor.isfinite().all() for tensor in [*losses.values(), *gradients])
 
 

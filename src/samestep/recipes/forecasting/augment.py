@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from samestep.recipes.forecasting.records import Replay
 from samestep.recipes.forecasting.scene import Scene
 from samestep.recipes.forecasting.versions import Version
 
@@ -14,12 +15,14 @@ class Augmentation:
     mirror: float = 0.0
     reverse: float = 0.0
     """The probabilities of mirroring, and of letting time run backwards."""
+    shift: int = 0
+    """The present is moved on by up to so many steps."""
     zoom: float = 1.0
     """Every length is multiplied by a factor between 1 / zoom and zoom."""
 
-    def draw_backwards(self) -> bool:
+    def draw_replay(self) -> Replay:
         """Drawn before the scene is read, since it changes who is present and where each frame lies."""
-        return random.random() < self.reverse
+        return Replay(random.random() < self.reverse, random.randint(0, self.shift))
 
     def __call__(self, scene: Scene, version: Version) -> Scene:
         if random.random() < self.mirror:

@@ -15,38 +15,36 @@ _COLUMNS = ("TIMESTAMP", "TRACK_ID", "OBJECT_TYPE", "X", "Y", "CITY_NAME")
 _RANKS = {"AGENT": 0, "AV": 1, "OTHERS": 2}
 
 
-def read_tracks(path: Path, content: bytes, backwards: bool = False) -> tuple[Tracks, str]:
-    """The tracks near the agent, and the city. `backwards` lets time run the other way."""
+def read_tracks(path: Path, content: bytes) -> tuple[Tracks, str]:
+    """All tracks in the order agent, AV, others, and the city."""
     try:
         table = read_table(content, _COLUMNS)
         cities = sorted({city.upper() for city in set(table.texts("CITY_NAME").tolist())})
         if len(cities) > 1:
             raise ValueError(f"CITY_NAME must be the same in every row, but it is {' and '.join(cities[:3])}")
-        return _tracks(table, backwards), cities[0]
+        return _tracks(table), cities[0]
     except ValueError as error:
         raise samestep.SampleError(path, str(error)) from None
 
 
-def _tracks(table: Table, backwards: bool) -> Tracks:
+def _tracks(table: Table) -> Tracks:
     numbers = table.numbers("TIMESTAMP", "X", "Y")
     times, step = np.unique(numbers[0], return_inverse=True)
     ids, track = np.unique(table.texts("TRACK_ID"), return_inverse=True)
     ranks = _ranks(table, ids, track)
-    agent, now = int(ranks.argmin()), AV1.observed_steps - 1
-    _check_times(times, step[track == agent])
-    if backwards:
-        times, step = times[::-1], len(times) - 1 - step
+    _check_times(times, step[track == ranks.argmin()])
 
     points, shape = numbers[1:].T, (len(ids), AV1.steps)
     real, positions = spread(np.ones(len(step), bool), track, step, shape), spread(points, track, step, shape)
     if (clashes := (positions[track, step] != points).any(1)).any():
         row = int(clashes.argmax())
         raise ValueError(f"line {table.lines[row]}: track {ids[track[row]]} has another position at the same time")
-    if not real[agent, now]:
-        raise ValueError(f"the AGENT has no row at the last observed time, {times[now]}")
-    near = real[:, now] & (length(positions[:, now] - positions[agent, now]) <= RADIUS_METRES)
-    order = np.argsort(ranks, kind="stable")
-    return Tracks(ids, real, positions, scored=ranks == 0).select(order[near[order]])
+    return Tracks(ids, real, positions, scored=ranks == 0).select(np.argsort(ranks, kind="stable"))
+
+
+def near_agent(tracks: Tracks) -> Tracks:
+    present = tracks.positions[:, AV1.observed_steps - 1]
+    return tracks.select(length(present - present[0]) <= RADIUS_METRES)
 
 
 def _ranks(table: Table, ids: np.ndarray, track: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ STEERING_KINDS = tuple(KINDS.index(kind) for kind in ("vehicle", "motorcyclist",
 _TEXTS = ("track_id", "object_type", "focal_track_id")
 _STATE = ("position_x", "position_y", "heading", "velocity_x", "velocity_y")
 _COLUMNS = (*_TEXTS, "object_category", "timestep", *_STATE)
-_SCORED, _FOCAL = 2, 3
+_SCORED = 2  # above it, focal; below it, unscored and then fragments
 _LANE_TYPES = ("VEHICLE", "BIKE", "BUS")
 _CENTRELINE_POINTS = 10
 _NEAR_LANE_METRES = 20.0
@@ -37,15 +37,15 @@ def import_arrow() -> ModuleType:
     return import_extra("pyarrow", AV2.title)
 
 
-def read_tracks(path: Path, content: bytes, backwards: bool = False) -> Tracks:
-    """`backwards` lets time run the other way, with every actor turned round."""
+def read_tracks(path: Path, content: bytes) -> Tracks:
+    """All tracks in the order focal, AV, scored, unscored, fragments."""
     arrow = import_arrow()
     try:
         file = arrow.parquet.ParquetFile(arrow.BufferReader(content))
         if missing := [name for name in _COLUMNS if name not in file.schema_arrow.names]:
             raise ValueError(f"there is no column {', '.join(missing)}")
         # Arrow's threads would compete with the model, and do not survive a loader's fork.
-        return _tracks(file.read(list(_COLUMNS), use_threads=False), backwards)
+        return _tracks(file.read(list(_COLUMNS), use_threads=False))
     except (arrow.ArrowException, OSError) as error:
         raise samestep.SampleError(path, f"this is not a whole scenario in parquet ({error})") from None
     except ValueError as error:
@@ -59,7 +59,7 @@ def _coded(column: Any) -> tuple[np.ndarray, np.ndarray]:
     return values, places[coded.indices.to_numpy()]
 
 
-def _tracks(table: Any, backwards: bool) -> Tracks:
+def _tracks(table: Any) -> Tracks:
     if table.num_rows == 0:
         raise ValueError("there are no rows")
     if holed := [name for name in _COLUMNS if table[name].null_count]:
@@ -71,26 +71,22 @@ def _tracks(table: Any, backwards: bool) -> Tracks:
         raise ValueError(f"timestep runs from {step.min()} to {step.max()}, outside 0 to {AV2.steps - 1}")
     if not (finite := np.isfinite(state).all(0)).all():
         raise ValueError(f"the column {_STATE[int(finite.argmin())]} holds a value that is not a finite number")
-    if backwards:
-        step, state = AV2.steps - 1 - step, state * (1, 1, 1, -1, -1) + (0, 0, np.pi, 0, 0)
-    shape, now = (len(ids), AV2.steps), AV2.observed_steps - 1
+    shape = (len(ids), AV2.steps)
     real, grid = spread(np.ones(len(step), bool), track, step, shape), spread(state, track, step, shape)
     if (clashes := (grid[track, step] != state).any(1)).any():
         row = int(clashes.argmax())
         raise ValueError(f"track {ids[track[row]]} has two different rows for timestep {step[row]}")
 
     focal_id = str(table["focal_track_id"][0].as_py())
-    is_focal = ids == focal_id
-    if not real[is_focal, now].any():
-        raise ValueError(f"the scene has no agent: the focal track {focal_id} has no row at timestep {now}")
-    present_rows = spread(np.arange(len(step)), track, step, shape)[:, now]
-    category = table["object_category"].to_numpy().astype(np.int64)[present_rows]
+    is_focal, first_rows = ids == focal_id, np.unique(track, return_index=True)[1]
+    category = table["object_category"].to_numpy().astype(np.int64)[first_rows]
     types, row_types = _coded(table["object_type"])
-    kinds = np.array([KINDS.index(kind) if kind in KINDS else len(KINDS) for kind in types])[row_types[present_rows]]
+    kinds = np.array([KINDS.index(kind) if kind in KINDS else len(KINDS) for kind in types])[row_types[first_rows]]
+    scored = is_focal | (category >= _SCORED)
+    if not is_focal.any():
+        raise ValueError(f"the scene has no agent: the focal track {focal_id} has no rows")
     order = np.lexsort((-np.minimum(category, _SCORED), ids != "AV", ~is_focal))
-    scored = is_focal | (category == _SCORED) | (category == _FOCAL)
-    tracks = Tracks(ids, real, grid[..., :2], scored, grid[..., 2], grid[..., 3:], kinds)
-    return tracks.select(order[real[order, now]])
+    return Tracks(ids, real, grid[..., :2], scored, grid[..., 2], grid[..., 3:], kinds).select(order)
 
 
 def read_lanes(path: Path, content: bytes) -> Lanes | None:

@@ -3,12 +3,11 @@
 import samestep
 from samestep.recipes.forecasting.augment import Augmentation
 from samestep.recipes.forecasting.batch import Sample
+from samestep.recipes.forecasting.memo import Memo
 from samestep.recipes.forecasting.network import Design
+from samestep.recipes.forecasting.records import AS_RECORDED, Replay
 from samestep.recipes.forecasting.scene import Scene, moving_actors, nearest_tokens
 from samestep.recipes.forecasting.source import Source
-
-# A small data set comes round every few seconds, and reading it again would rival the network's own time.
-_MOST_SCENES_IN_MEMORY = 1000
 
 
 class Scenes:
@@ -23,29 +22,26 @@ class Scenes:
     ) -> None:
         self.source, self.split = source, source.splits[split]
         self._design, self._needs_future, self._augmentation = design, needs_future, augmentation
-        self._kept: dict[tuple[int, bool], Scene] = {}
+        self._memo = Memo(len(self))
 
     def __len__(self) -> int:
         return len(self.split.entries)
 
     def __getitem__(self, index: int) -> Sample:
-        scene = self._scene(index, backwards=False)  # in any case, so that a bad file fails in the same way each time
+        scene = self._scene(index, AS_RECORDED)  # in any case, so that a bad file fails in the same way each time
         if self._augmentation is not None:
-            if self._augmentation.draw_backwards():
-                scene = self._scene(index, backwards=True)
+            if (replay := self._augmentation.draw_replay()) != AS_RECORDED:
+                scene = self._scene(index, replay)
             scene = self._augmentation(scene, self.source.version)
         return Sample(index, self.split.scene_id(index), scene)
 
-    def _scene(self, index: int, backwards: bool) -> Scene:
-        scene = self._kept.get((index, backwards)) or self._read(index, backwards)
-        if len(self) <= _MOST_SCENES_IN_MEMORY:
-            self._kept[index, backwards] = scene
-        return scene
+    def _scene(self, index: int, replay: Replay) -> Scene:
+        return self._memo.get((index, replay), lambda: self._read(index, replay))
 
-    def _read(self, index: int, backwards: bool) -> Scene:
-        scene = self.source.read(self.split, index, backwards=backwards)
+    def _read(self, index: int, replay: Replay) -> Scene:
+        scene = self.source.read(self.split, index, replay)
         real = scene.future_real[0]
-        if self._needs_future and not backwards and not real.all():
+        if self._needs_future and replay == AS_RECORDED and not real.all():
             reason = (
                 f"the agent's future has only {real.sum()} of its {len(real)} steps"
                 if real.any()

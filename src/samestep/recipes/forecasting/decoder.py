@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.recipes.forecasting.encoders import dense_stack
-from samestep.recipes.forecasting.versions import MODES, STEP_SECONDS, OutputForm
+from samestep.recipes.forecasting.versions import MODES, STEP_SECONDS, OutputForm, Version
 
 
 class Forecast(NamedTuple):
@@ -36,18 +36,30 @@ def make_bases(output: OutputForm, degree: int, steps: int) -> tuple[np.ndarray,
     return values @ bernstein, slopes @ bernstein
 
 
-class Decoder(nn.Module):
+class Paths(nn.Module):
+    """From a head's numbers (A, modes, numbers) to positions and velocities."""
+
     bases: Tensor
 
-    def __init__(self, width: int, output: OutputForm, degree: int, steps: int, scale: float) -> None:
+    def __init__(self, output: OutputForm, version: Version) -> None:
         super().__init__()
-        bases = np.stack(make_bases(output, degree, steps)) * scale
+        bases = np.stack(make_bases(output, version.degree, version.future_steps))
         self.register_buffer("bases", torch.from_numpy(bases), persistent=False)
+        self.numbers = 2 * bases.shape[2]
+
+    def forward(self, numbers: Tensor) -> tuple[Tensor, ...]:
+        return torch.einsum("ctp,akpx->caktx", self.bases.to(numbers.dtype), numbers.unflatten(2, (-1, 2))).unbind()
+
+
+class Decoder(nn.Module):
+    def __init__(self, width: int, paths: Paths) -> None:
+        super().__init__()
+        self.paths = paths
         self.modes = dense_stack(width, width * MODES // 2, width * MODES)
         self.score_hidden = dense_stack(width, width, width)
         self.score = nn.Linear(width, 1)
         self.points_hidden = dense_stack(width, width, width)
-        self.points = nn.Linear(width, 2 * bases.shape[2])
+        self.points = nn.Linear(width, paths.numbers)
 
     def forward(self, tokens: Tensor) -> Forecast:
         modes = self.modes(tokens).unflatten(1, (MODES, -1))
@@ -55,6 +67,5 @@ class Decoder(nn.Module):
         # In bfloat16, positions 64 m ahead would lie half a metre apart.
         with torch.autocast(tokens.device.type, enabled=False):
             dtype = self.points.weight.dtype
-            points = self.points(for_points.to(dtype)).unflatten(2, (-1, 2))
-            positions, velocities = torch.einsum("ctp,akpx->caktx", self.bases.to(dtype), points)
+            positions, velocities = self.paths(self.points(for_points.to(dtype)))
             return Forecast(positions, velocities, self.score(for_score.to(dtype)).squeeze(2).softmax(1))

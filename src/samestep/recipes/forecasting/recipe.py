@@ -12,7 +12,7 @@ from samestep.recipes.forecasting.batch import collate
 from samestep.recipes.forecasting.dataset import Scenes
 from samestep.recipes.forecasting.fusion import HEADS
 from samestep.recipes.forecasting.model_file import describe
-from samestep.recipes.forecasting.network import DEFAULT_MAX_TOKENS, Design
+from samestep.recipes.forecasting.network import DEFAULT_MAX_TOKENS, Design, NetworkName
 from samestep.recipes.forecasting.source import Source
 from samestep.recipes.forecasting.task import Forecasting
 from samestep.recipes.forecasting.versions import OutputForm
@@ -28,7 +28,7 @@ def build(
     max_tokens: Annotated[int, Field(ge=1)] = DEFAULT_MAX_TOKENS,
     min_travel: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0,
     output: OutputForm | None = None,
-    output_scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0,
+    network: NetworkName = "simpl",
     width: Annotated[int, Field(ge=HEADS, multiple_of=HEADS)] = 128,
     fusion_layers: Annotated[int, Field(ge=1)] = 4,
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1,
@@ -36,6 +36,7 @@ def build(
     focal_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0,
     mirror: Annotated[float, Field(ge=0, le=1)] = 0.3,
     reverse: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    shift: Annotated[int, Field(ge=0, le=20)] = 0,
     zoom: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0,
     pictures: Annotated[int, Field(ge=0)] = 4,
 ) -> samestep.Job:
@@ -55,15 +56,15 @@ def build(
     design = Design(
         version.name,
         output or version.output,
-        output_scale,
-        width,
-        fusion_layers,
-        source.has_map,
-        max_tokens,
-        min_travel,
+        network=network,
+        width=width,
+        fusion_layers=fusion_layers,
+        uses_map=source.has_map,
+        max_tokens=max_tokens,
+        min_travel=min_travel,
     )
     with_yaw = version.has_headings if yaw_loss is None else yaw_loss
     task = Forecasting(design, dropout=dropout, yaw_loss=with_yaw, focal_weight=focal_weight, pictures=pictures)
-    augmentations = {"train": Augmentation(mirror, reverse, zoom), "val": None}
+    augmentations = {"train": Augmentation(mirror, reverse, shift, zoom), "val": None}
     sets = {name: Scenes(source, name, design, augmentation=augmentations[name]) for name in source.splits}
     return samestep.Job(task, sets.get("train"), sets.get("val"), collate, metadata=describe(design))

@@ -1,7 +1,8 @@
 """What the readers of both data sets deliver: tracks and lanes in the city frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +11,21 @@ from samestep.recipes.forecasting.geometry import Polylines
 from samestep.recipes.forecasting.versions import LANE_SHAPE_CHANNELS, Version
 
 
+class Replay(NamedTuple):
+    """How a recording is played."""
+
+    backwards: bool = False
+    """Time runs the other way, with every actor and lane turned round."""
+    shift: int = 0
+    """The present lies so many steps later, and the future is that much shorter."""
+
+
+AS_RECORDED = Replay()
+
+
 @dataclass(frozen=True, eq=False)
 class Tracks:
-    """The A tracks that are present at the last observed step, the focal one first, over all S steps."""
+    """A tracks over all S steps. The focal one comes first."""
 
     ids: np.ndarray
     real: np.ndarray
@@ -26,6 +39,22 @@ class Tracks:
 
     def select(self, chosen: np.ndarray) -> "Tracks":
         return Tracks(**{name: None if value is None else value[chosen] for name, value in vars(self).items()})
+
+    def replayed(self, replay: Replay) -> "Tracks":
+        if replay == AS_RECORDED:
+            return self
+
+        def moved(values: np.ndarray) -> np.ndarray:
+            later = values[:, :: -1 if replay.backwards else 1][:, replay.shift :]
+            return np.concatenate([later, np.zeros_like(values[:, : replay.shift])], 1)
+
+        tracks = replace(self, real=moved(self.real), positions=moved(self.positions))
+        if self.headings is None or self.velocities is None:
+            return tracks
+        turn, sign = (np.pi, -1) if replay.backwards else (0, 1)
+        return replace(
+            tracks, headings=moved(self.headings + turn * self.real), velocities=moved(self.velocities * sign)
+        )
 
 
 @dataclass(frozen=True, eq=False)

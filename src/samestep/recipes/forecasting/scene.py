@@ -10,7 +10,6 @@ from samestep.recipes.forecasting.records import Lanes, Tracks
 from samestep.recipes.forecasting.versions import LANE_INTERVALS, Version
 
 _CITY_X_AXIS = np.array([1.0, 0.0])
-_CUT_STEPS = 2  # 48 steps can be halved three times, and 50 cannot
 
 
 class Scene(NamedTuple):
@@ -55,12 +54,12 @@ def make_scene(version: Version, tracks: Tracks, lanes: Lanes | None) -> Scene:
         velocities = geometry.turn_into(tracks.velocities[:, :observed], poses)
         kinds = np.eye(len(KINDS) + 1)[tracks.kinds, None] * flags
         channels = [moves, _direction(headings[:, :observed]), velocities, kinds, flags]
-        history, steers = np.concatenate(channels, 2)[:, _CUT_STEPS:], np.isin(tracks.kinds, STEERING_KINDS)
+        history, steers = np.concatenate(channels, 2), np.isin(tracks.kinds, STEERING_KINDS)
     lane_poses, pieces = _lane_pieces(version, lanes, directions[0])
     return Scene(
         track_ids=tracks.ids,
         actor_poses=poses,
-        history=history.astype(np.float32),
+        history=history[:, -version.history_steps :].astype(np.float32),
         future=own[:, observed:].astype(np.float32),
         future_headings=headings[:, observed:].astype(np.float32),
         future_real=real[:, observed:].copy(),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import samestep
 from samestep.recipes.forecasting import av1_map, av1_tracks, av2_files, cache
-from samestep.recipes.forecasting.records import read_bytes
+from samestep.recipes.forecasting.memo import Memo
+from samestep.recipes.forecasting.records import AS_RECORDED, Lanes, Replay, Tracks, read_bytes
 from samestep.recipes.forecasting.scene import Scene, make_scene
 from samestep.recipes.forecasting.versions import AV1, AV2, Version
 
@@ -16,6 +17,9 @@ logger = logging.getLogger(__name__)
 # Argoverse 1 unpacks into train/data, val/data and test_obs/data.
 _SPLIT_FOLDERS = {"train": ("train",), "val": ("val",), "test": ("test", "test_obs")}
 _LAYOUTS = "<id>.csv files (Argoverse 1), or <id>/scenario_<id>.parquet (Argoverse 2)"
+
+Parsed = tuple[Tracks, Lanes | str | None]
+"""All tracks, with Argoverse 2's lanes or the name of Argoverse 1's city."""
 
 
 @dataclass(frozen=True)
@@ -94,24 +98,26 @@ class Source:
         self._settings = repr((self.version, {name: city.digest() for name, city in self._cities.items()}))
         self._cache_folder = cache_folder
         self._has_warned = False
+        self._parsed = Memo(max(len(split.entries) for split in self.splits.values()))
         if cache_folder is not None:
             try:
                 cache_folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise samestep.InputError(f"Cannot make the cache folder {cache_folder}: {error.strerror}.") from None
 
-    def read(self, split: Split, index: int, *, backwards: bool = False, must_cache: bool = False) -> Scene:
-        contents = [read_bytes(split.tracks_file(index), "the scene's file")]
-        if self.version == AV2 and self.has_map:
-            contents.append(read_bytes(split.map_file(index), "the scene's map"))
+    def read(self, split: Split, index: int, replay: Replay = AS_RECORDED, *, must_cache: bool = False) -> Scene:
+        if replay != AS_RECORDED:  # a scene has too many replays for the cache, and they share the parsing
+            parsed = self._parsed.get((split.name, index), lambda: self._parse(split, index, self._load(split, index)))
+            return self._preprocess(split, index, parsed, replay)
+        contents = self._load(split, index)
         if self._cache_folder is None:
-            return self._preprocess(split, index, contents, backwards)
-        kind = self.version.name + "-actors" * (not self.has_map) + "-backwards" * backwards
+            return self._preprocess(split, index, self._parse(split, index, contents), replay)
+        kind = self.version.name if self.has_map else f"{self.version.name}-actors"
         entry = self._cache_folder / kind / split.name / f"{split.scene_id(index)}.safetensors"
         key = cache.make_key(f"{kind} {self._settings}", contents)
         if (scene := cache.load(entry, key)) is not None:
             return scene
-        scene = self._preprocess(split, index, contents, backwards)
+        scene = self._preprocess(split, index, self._parse(split, index, contents), replay)
         try:
             cache.save(entry, key, scene)
         except OSError as error:
@@ -123,20 +129,33 @@ class Source:
             self._has_warned = True
         return scene
 
-    def _preprocess(self, split: Split, index: int, contents: list[bytes], backwards: bool) -> Scene:
-        path, lanes = split.tracks_file(index), None
-        if self.version == AV2:
-            tracks = av2_files.read_tracks(path, contents[0], backwards)
-            if self.has_map and (lanes := av2_files.read_lanes(split.map_file(index), contents[1])):
-                tracks = av2_files.near_lanes(tracks, lanes)
-        else:
-            tracks, city = av1_tracks.read_tracks(path, contents[0], backwards)
-            if city in self._cities:
-                lanes = self._cities[city].around(tracks.positions[0, AV1.observed_steps - 1])
-            elif self.has_map:
-                known = ", ".join(self._cities)
-                raise samestep.SampleError(path, f"there is no map of its city {city}, only of {known}")
-        return make_scene(self.version, tracks, lanes.backwards(self.version) if lanes and backwards else lanes)
+    def _load(self, split: Split, index: int) -> list[bytes]:
+        contents = [read_bytes(split.tracks_file(index), "the scene's file")]
+        if self.version == AV2 and self.has_map:
+            contents.append(read_bytes(split.map_file(index), "the scene's map"))
+        return contents
+
+    def _parse(self, split: Split, index: int, contents: list[bytes]) -> Parsed:
+        if self.version == AV1:
+            return av1_tracks.read_tracks(split.tracks_file(index), contents[0])
+        tracks = av2_files.read_tracks(split.tracks_file(index), contents[0])
+        return tracks, av2_files.read_lanes(split.map_file(index), contents[1]) if self.has_map else None
+
+    def _preprocess(self, split: Split, index: int, parsed: Parsed, replay: Replay) -> Scene:
+        tracks, lanes, now = parsed[0].replayed(replay), parsed[1], self.version.observed_steps - 1
+        if not tracks.real[0, now]:
+            reason = f"the scene has no agent at its last observed step: track {tracks.ids[0]} has no row there"
+            raise samestep.SampleError(split.tracks_file(index), reason)
+        tracks = tracks.select(tracks.real[:, now])
+        if isinstance(lanes, str):
+            if self.has_map and lanes not in self._cities:
+                reason = f"there is no map of its city {lanes}, only of {', '.join(self._cities)}"
+                raise samestep.SampleError(split.tracks_file(index), reason)
+            tracks = av1_tracks.near_agent(tracks)
+            lanes = self._cities[lanes].around(tracks.positions[0, now]) if self.has_map else None
+        elif lanes is not None:
+            tracks = av2_files.near_lanes(tracks, lanes)
+        return make_scene(self.version, tracks, lanes.backwards(self.version) if lanes and replay.backwards else lanes)
 
 
 def _find_maps(data: Path, given: Path | None) -> dict[str, av1_map.CityMap]:

@@ -10,7 +10,7 @@ import samestep
 from samestep.recipes.forecasting.batch import Batch, to_city
 from samestep.recipes.forecasting.loss import forecast_loss
 from samestep.recipes.forecasting.metrics import focal_metrics, world_metrics
-from samestep.recipes.forecasting.network import Design, Simpl
+from samestep.recipes.forecasting.network import NETWORKS, Design
 from samestep.recipes.forecasting.pictures import draw_scene
 from samestep.recipes.forecasting.versions import AV2
 
@@ -26,7 +26,7 @@ class Forecasting(samestep.Task):
         pictures: int = 0,
     ) -> None:
         super().__init__()
-        self.net = Simpl(design, dropout)
+        self.net = NETWORKS[design.network](design, dropout)
         self.design, self.yaw_loss, self.focal_weight, self.pictures = design, yaw_loss, focal_weight, pictures
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:

@@ -21,6 +21,8 @@ class Version:
     name: str
     title: str
     observed_steps: int
+    history_steps: int
+    """The observed steps that the network is given: the last ones, as many as its pyramid can halve."""
     future_steps: int
     has_headings: bool
     piece_metres: float
@@ -49,6 +51,7 @@ AV1 = Version(
     name="av1",
     title="Argoverse 1",
     observed_steps=20,
+    history_steps=20,
     future_steps=30,
     has_headings=False,
     piece_metres=10.0,
@@ -64,6 +67,7 @@ AV2 = Version(
     name="av2",
     title="Argoverse 2",
     observed_steps=50,
+    history_steps=48,
     future_steps=60,
     has_headings=True,
     piece_metres=15.0,
