@@ -140,8 +140,9 @@ def test_an_unreadable_validation_batch_under_full_sharding(new_run, unbroken):
 @pytest.mark.parametrize(("body", "statuses"), [("time.sleep(4 * rank); break", [0, 0]), ("assert rank == 0", [1, 1])])
 def test_ranks_that_leave_steps_apart(body, statuses, tmp_path):
     (tmp_path / "train.py").write_text(
-        f"import os, sys, time\nsys.path.insert(0, {str(TASKS)!r})\nimport noisy, samestep\nrank = int(os.environ['RANK'])\n"
-        f"for step in samestep.Trainer(noisy.build(), {{'steps': 9, 'micro_batch_size': 8}}, out='run').steps():\n    {body}\n"
+        f"import os, sys, time\nsys.path.insert(0, {str(TASKS)!r})\nimport noisy, samestep\n"
+        "rank, config = int(os.environ['RANK']), {'steps': 9, 'micro_batch_size': 8}\n"
+        f"for step in samestep.Trainer(noisy.build(), config, out='run').steps():\n    {body}\n"
     )
     place = {"WORLD_SIZE": 2, "MASTER_PORT": free_port()}
     commands = [Command([], tmp_path, {**place, "RANK": rank}, tmp_path / "train.py") for rank in range(2)]

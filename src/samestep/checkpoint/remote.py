@@ -54,7 +54,7 @@ class RemoteFolder:
             except Exception as error:  # each backend has exceptions of its own
                 lasts = isinstance(error, PermissionError | FileNotFoundError) or "Credentials" in type(error).__name__
                 if lasts or time.monotonic() + pause > deadline:
-                    raise RunError(f"Cannot {action} {self.url}: {type(error).__name__}: {error}") from None
+                    raise RunError(f"Cannot {action} {self.url}: {error} ({type(error).__name__})") from None
                 logger.warning("Cannot %s %s (%s). Trying again.", action, self.url, error)
             time.sleep(pause)
             pause = min(2 * pause, 30.0)

@@ -49,7 +49,9 @@ def _find_class(name: str, key: str) -> Any:
     if timm.optim.get_optimizer_info(name).second_order:
         raise InputError(f"{key}.name: '{name}' needs second derivatives, which samestep does not take.")
     try:
-        return timm.optim.get_optimizer_class(name, bind_defaults=True)
+        factory: Any = timm.optim.get_optimizer_class(name, bind_defaults=True)
+        # timm's own default, without which its Nesterov variants refuse to start.
+        return functools.partial(factory, momentum=0.9) if timm.optim.get_optimizer_info(name).has_momentum else factory
     except (ImportError, AssertionError, RuntimeError) as error:
         raise InputError(f"{key}.name: '{name}' is not available here: {error}") from None
 
