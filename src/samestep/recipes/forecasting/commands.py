@@ -130,6 +130,6 @@ def import_weights(
     from samestep.recipes.forecasting import model_file, upstream
     from samestep.recipes.forecasting.versions import VERSIONS
 
-    task = upstream.import_weights(checkpoint, output and output.value)
+    task = upstream.import_weights(checkpoint, None if output is None else output.value)
     model_file.save_model(task, out)
     print(f"Wrote {out}: {VERSIONS[task.design.version].title}, options.output={task.design.output}.")

@@ -24,7 +24,7 @@ class Forecast(NamedTuple):
 def make_bases(output: OutputForm, degree: int, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """The matrices (steps, points) that turn the head's points into positions and into velocities."""
     if output == "raw":
-        return np.eye(steps), np.gradient(np.eye(steps), STEP_SECONDS, axis=0)
+        return np.eye(steps), np.asarray(np.gradient(np.eye(steps), STEP_SECONDS, axis=0))
     tau, powers = np.linspace(0, 1, steps)[:, None], np.arange(degree + 1)
     values = tau**powers
     # The curve runs from the first future step to the last, which is one interval fewer than there are steps.

@@ -53,7 +53,7 @@ class _Canvas:
         self._draw.text((margin, margin), title, "black", self._font)
         bottom = self._size - margin
         for kind, colour in COLOURS.items():
-            self._draw.text((left, bottom), kind, colour, self._font, anchor="lb")
+            self._draw.text((left, bottom), kind, colour, self._font, anchor="ls")
             left += self._draw.textlength(kind, self._font) + 1.5 * margin
         right, bar = self._size - margin, 10 / self._span * self._size
         self._draw.line((right - bar, bottom, right, bottom), "black", _OVERSAMPLING)

@@ -38,7 +38,7 @@ class Tracks:
     """(A,): the place in the type one-hot."""
 
     def select(self, chosen: np.ndarray) -> "Tracks":
-        return Tracks(**{name: None if value is None else value[chosen] for name, value in vars(self).items()})
+        return replace(self, **{name: value[chosen] for name, value in vars(self).items() if value is not None})
 
     def replayed(self, replay: Replay) -> "Tracks":
         if replay == AS_RECORDED:
