@@ -40,6 +40,7 @@ def read(tmp_path):
         TEXT.replace("\n", "\r\n"),
         TEXT.replace("False", "false"),
         TEXT.replace("False", "no"),
+        TEXT.replace(" ", "\xa0"),
         TEXT.replace("1e-3", "'0.001'").replace("sgd", "SGD"),
         "---\n" + TEXT + "schedule:\nema:\n",
     ],

@@ -3,6 +3,7 @@
 import codecs
 import datetime
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,9 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Text pasted from a web page has no-break spaces in its indents and after its keys.
+    return re.sub(r"(?m)^[ \xa0]*(?:[\w.-]+:\xa0|-\xa0)?", lambda found: found[0].replace("\xa0", " "), text)
 
 
 def parse(text: str, source: str) -> tuple[Any, dict[KeyPath, int]]:

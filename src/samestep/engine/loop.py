@@ -130,6 +130,7 @@ class Loop:
             f"Evaluation at step {progress.step} (epoch {epoch}){', averaged weights' * (settings.weights == 'ema')}"
         )
         self._display.evaluation(title, evaluation.values, settings.monitored, is_best)
+        self._display.move_bar(self._pace.position(self._ledger.latest_loss))
 
     def _run_evaluation(self) -> Evaluation | None:
         self._world.raise_failures()
