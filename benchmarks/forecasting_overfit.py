@@ -36,8 +36,8 @@ def main() -> None:
     start = time.process_time()
     with tempfile.TemporaryDirectory() as out:
         last = samestep.Trainer(dataclasses.replace(job, val=job.train), config, out).fit()["val"]
-    print("\n| Scenes | Steps | minfde_k | minade_k | world_minfde | CPU time |\n|---|---|---|---|---|---|")
-    metres = " | ".join(f"{last[name]:.3f} m" for name in ("minfde_k", "minade_k", "world_minfde"))
+    print("\n| Scenes | Steps | minfde_k | minade_k | CPU time |\n|---|---|---|---|---|")
+    metres = " | ".join(f"{last[name]:.3f} m" for name in ("minfde_k", "minade_k"))
     print(f"| {len(job.train)} | {arguments.steps} | {metres} | {time.process_time() - start:.0f} s |")
 
 
