@@ -8,6 +8,7 @@ All data is synthetic, in Cityscapes' format and size.
 
 import argparse
 import copy
+import logging
 import os
 import random
 import statistics
@@ -141,8 +142,7 @@ def step(data, rounds):
     config["optimizer"] = {"name": "sgd", "lr": 1e-3, "momentum": 0.9, "weight_decay": 5e-4}
     steps = samestep.Trainer(samestep.Job(job.task, crops, collate=job.collate), config, out=data / "step").steps()
     compare("Training step, upstream S, 2×3×193×193", plain, lambda: next(steps), rounds)
-    for _ in steps:
-        pass
+    steps.close()
 
 
 def full(data):
@@ -165,6 +165,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*comparisons, "full"}:
         parser.error(f"there is no part '{min(unknown)}'")
+    logging.getLogger("samestep").addHandler(logging.NullHandler())  # keeps the trainer's lines out of the table
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -107,8 +109,9 @@ def test_cells_compute_what_the_description_says(form):
         torch.testing.assert_close(output, Reading(form).cell(cell, earlier, last, *shape))
 
 
-def test_the_head_computes_what_the_description_says():
-    net, seen = network("upstream", path=[0, 0, 0, 1]).double().eval(), []
+@pytest.mark.parametrize("decoder", [4, 128])  # a wide one has another memory format
+def test_the_head_computes_what_the_description_says(decoder):
+    net, seen = network("upstream", replace(NARROW, decoder=decoder), path=[0, 0, 0, 1]).double().eval(), []
     for cell in net.cells:
         cell.register_forward_hook(lambda cell, inputs, output: seen.append(output))
     logits = net(torch.randn(1, 3, 161, 33, dtype=torch.float64))

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from samestep.recipes.segmentation.architecture import TAPPED_CELL, Architecture
 from samestep.recipes.segmentation.layers import Layers, chain, conv, resize, scaled_size
 
+# On a CPU with AVX2, dense convolutions this wide are faster on whole planes. All other layers favour channels-last.
+_WIDE_DECODER = 128
+
 
 @dataclass(frozen=True)
 class Widths:
@@ -104,6 +107,7 @@ class Decoder(nn.Module):
         self, layers: Layers, tapped: int, widths: Widths, num_classes: int, dropout: tuple[float, float]
     ) -> None:
         super().__init__()
+        self.is_wide = widths.decoder >= _WIDE_DECODER
         self.skip = layers.with_relu(conv(tapped, widths.skip, 1))
         self.head = chain(
             first=layers.with_relu(conv(widths.aspp + widths.skip, widths.decoder, 3)),
@@ -114,7 +118,8 @@ class Decoder(nn.Module):
         )
 
     def forward(self, context: Tensor, tapped: Tensor) -> Tensor:
-        return self.head(torch.cat([resize(context, tapped.shape[-2:]), self.skip(tapped)], dim=1))
+        joined = torch.cat([resize(context, tapped.shape[-2:]), self.skip(tapped)], dim=1)
+        return self.head(joined.contiguous() if self.is_wide and joined.is_cpu else joined)
 
 
 class AutoDeepLab(nn.Module):
@@ -140,6 +145,9 @@ class AutoDeepLab(nn.Module):
             outputs.append(widths.states * channels)
         self.aspp = Aspp(layers, outputs[-1], widths.aspp, head)
         self.decoder = Decoder(layers, outputs[2 + TAPPED_CELL], widths, num_classes, head.dropout)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self.decoder.is_wide:
+            self.decoder.head.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor, drop_rate: float = 0.0) -> Tensor:
         """Logits at the size of the normalised `images`. `drop_rate` is the last cell's; earlier cells drop less."""

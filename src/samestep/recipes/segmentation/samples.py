@@ -58,7 +58,7 @@ class Augmentation:
             for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
                 image = enhancer(image).enhance(random.uniform(1 - self.jitter, 1 + self.jitter))
         pixels, padded = np.zeros((*self.crop, 3), np.uint8), np.full(self.crop, IGNORE, np.uint8)
-        pixels[:height, :width], padded[:height, :width] = image, labels
+        pixels[:height, :width], padded[:height, :width] = np.asarray(image), labels
         return {"image": pixels, "label": padded, "extent": np.array([height, width])}
 
     def _draw_scale(self, short_side: int) -> float:

@@ -40,7 +40,7 @@ class Scoring:
 class Segment(samestep.Task):
     def __init__(self, net: AutoDeepLab, objective: Objective, scoring: Scoring, *, freeze_bn: bool = False) -> None:
         super().__init__()
-        self.net = net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net = net
         self.objective = objective
         self.scoring = scoring
         self._frozen = [module for module in net.modules() if freeze_bn and isinstance(module, nn.BatchNorm2d)]
