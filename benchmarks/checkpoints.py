@@ -1,5 +1,6 @@
 """What a save costs a run, beside torch.save; and what a resume costs far into a huge data set."""
 
+import os
 import statistics
 import tempfile
 import threading
@@ -88,6 +89,7 @@ def trainer_at(step: int, length: int, folder: Path) -> samestep.Trainer:
     )
     line = (folder / "metrics.jsonl").read_text()
     (folder / "metrics.jsonl").write_text("".join(line.replace(": 10,", f": {n},", 1) for n in range(10, step + 1, 10)))
+    os.sync()  # or the resume's first flush would also write out the log that was just made up
     return trainer()
 
 

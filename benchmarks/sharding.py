@@ -1,5 +1,6 @@
-"""Memory for each rank in every sharding mode: 101 million parameters, AdamW, three steps and a save."""
+"""Memory for each rank in every sharding mode: 101 million parameters, AdamW, two steps and a save."""
 
+import atexit
 import json
 import os
 import subprocess
@@ -28,6 +29,9 @@ class Deep(samestep.Task):
         if self.step == 0:
             self.starting = memory_mb("VmHWM") - self.bare
             forget_peak_memory()
+            atexit.register(self.write_report)
+
+    def write_report(self) -> None:
         self.report.write_text(json.dumps([self.starting, memory_mb("VmHWM") - self.bare]))
 
 
@@ -39,23 +43,18 @@ def measure(sharding: str, processes: int) -> list[object]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         settings = {"recipe": f"{Path(__file__).resolve()}:build", "options": {"report": scratch}, "sharding": sharding}
-        settings |= {"steps": 3, "batch_size": 4, "micro_batch_size": 1, "device": "cpu", "workers": 0}
-        saving = (
-            {} if sharding == "none" else {"checkpoint": {"every": 2, "keep": 1}}
-        )  # a save in the background is a copy
-        (folder / "config.yaml").write_text(json.dumps(settings | saving))
+        settings |= {"steps": 2, "batch_size": 4, "micro_batch_size": 1, "device": "cpu", "workers": 0}
+        (folder / "config.yaml").write_text(json.dumps(settings))
         command = ["train", folder / "config.yaml", "--out", folder / "run", "--nproc", str(processes)]
-        # glibc would keep freed blocks of this size, and hide what is really in use.
-        environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "1000000"}
-        subprocess.run(
-            [sys.executable, "-m", "samestep", *command], check=True, stdout=subprocess.DEVNULL, env=environment
-        )
+        subprocess.run([sys.executable, "-m", "samestep", *command], check=True, stdout=subprocess.DEVNULL)
         peaks = [json.loads(path.read_text()) for path in folder.glob("rank-*.json")]
     return [sharding, processes, *(f"{max(column):.0f}" for column in zip(*peaks, strict=True))]
 
 
 if __name__ == "__main__":
-    cases = [("none", 1), ("none", 2), *((sharding, n) for sharding in ("optimizer", "full") for n in (2, 4))]
+    # One process holds everything, whatever the mode.
+    cases = [("full", 1), *((sharding, n) for sharding in ("optimizer", "full") for n in (2, 4))]
     print_table(
-        ["`sharding`", "Processes", "While starting (MB)", "While training (MB)"], [measure(*case) for case in cases]
+        ["`sharding`", "Processes", "While starting (MB)", "Training and saving (MB)"],
+        [measure(*case) for case in cases],
     )

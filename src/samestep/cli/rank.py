@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samestep.checkpoint.lock import FolderLock
-from samestep.cluster.resources import keep_freed_memory
+from samestep.cluster.resources import tune_allocator
 from samestep.config.recipe import check_options, import_recipe
 from samestep.engine.kernels import kernel_settings
 from samestep.engine.layout import Split
@@ -38,8 +38,8 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
     show_messages(member.rank == 0)
     try:
         world = connect(member, command.config.device)
-        if world.device.type == "cpu" and command.config.sharding == "none":  # sharding means that memory is short
-            keep_freed_memory()
+        if world.device.type == "cpu":
+            tune_allocator(memory_is_short=command.config.sharding != "none")
         with world.watchdog.watching(command.config.timeout.seconds):
             trainer = Trainer._for_command(_build(command, world), member)
             return FINISHED if trainer.fit(stop_at=command.arguments.stop_at)["status"] == "finished" else STOPPED

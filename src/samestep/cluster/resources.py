@@ -11,13 +11,15 @@ from samestep.processes import Member
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def keep_freed_memory() -> None:
-    """glibc gives large blocks back at once, and every step then pays for faulting its activations in again."""
+def tune_allocator(*, memory_is_short: bool) -> None:
+    """Keeping freed blocks spares every step its page faults. Giving them back at once keeps the heap from growing,
+    as it does to twice the size when shards and whole tensors come and go in turn."""
     is_chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_chosen:
         library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
-        library.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        library.mallopt(_M_MMAP_THRESHOLD, 1 << 20 if memory_is_short else 32 << 20)  # 32 MiB is the most it takes
+        if not memory_is_short:
+            library.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _quota_cores() -> float:

@@ -65,6 +65,7 @@ class JsonLines:
                     if (record := _parse(content[start:end])) is not None and belongs(record):
                         break
                     end = start
+        if end < self.size():
             os.ftruncate(self._descriptor, end)
 
     def filter_tail(self, offset: int, belongs: Callable[[dict[str, Any]], bool]) -> None:
