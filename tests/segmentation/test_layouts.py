@@ -5,8 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors
 from PIL import Image
 
+from harness import Run
 from samestep import InputError, SampleError
 
 
@@ -104,21 +106,26 @@ def test_a_class_whose_label_is_ignored_is_not_scored(folders, tiny_job):
     assert "iou/0" not in job.task.summarize({"confusion": confusion, "loss": 0})
 
 
-def test_cityscapes_brings_its_own_classes(tmp_path, scenes, tiny_job):
+@pytest.fixture
+def cityscapes(tmp_path, scenes):
     for split in ("train", "val"):
         scenes.pair(tmp_path / f"leftImg8bit/{split}/ulm/ulm_0_19_leftImg8bit.png", None, size=(8, 34))
         mask = tmp_path / f"gtFine/{split}/ulm/ulm_0_19_gtFine_labelIds.png"
         scenes.save(mask, np.tile(np.arange(34, dtype=np.uint8), (8, 1)))
         scenes.save(mask.with_name("ulm_0_19_gtFine_color.png"), np.zeros((8, 34, 3), np.uint8))
-    job = tiny_job(tmp_path, classes=3, ignore_label=11)
+    return tmp_path
+
+
+def test_cityscapes_brings_its_own_classes(cityscapes, tiny_job):
+    job = tiny_job(cityscapes, classes=3, ignore_label=11)
 
     from torchvision.datasets import Cityscapes
 
     assert labels_of(job.val)[0].tolist() == [entry.train_id for entry in Cityscapes.classes[:34]]
     assert job.metadata["classes"] == [entry.name for entry in Cityscapes.classes if 0 <= entry.train_id < 255]
-    mask.unlink()
+    (cityscapes / "gtFine/val/ulm/ulm_0_19_gtFine_labelIds.png").unlink()
     with pytest.raises(InputError, match=r"leftImg8bit.png: its mask is missing; expected .*labelIds.png"):
-        tiny_job(tmp_path)
+        tiny_job(cityscapes)
 
 
 @pytest.fixture
@@ -211,3 +218,11 @@ def test_cocos_cache_may_be_damaged_stale_or_unwritable(coco, tiny_job, monkeypa
         tiny_job(coco)
     monkeypatch.setenv("XDG_CACHE_HOME", str(coco / "images/val2017/1.jpg"))
     assert len(tiny_job(coco, val_split=None).train) == 1
+
+
+@pytest.mark.parametrize(("layout", "count"), [("voc", 21), ("coco", 21), ("cityscapes", 19)])
+def test_the_small_preset_needs_only_the_data(layout, count, request, tmp_path):
+    folder = request.getfixturevalue(layout)
+    run = Run(tmp_path / "run", "segmentation/small").train(f"options.data={folder}", "steps=1", "batch_size=1")
+    classes = json.loads(safetensors.safe_open(run.out / "model.safetensors", "pt").metadata()["classes"])
+    assert len(classes) == count and "miou" in run.summary()["val"]
