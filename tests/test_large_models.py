@@ -60,7 +60,8 @@ def test_failures_under_full_sharding_do_not_hang(new_run):
     run = new_run(NOISY, sharding="full", checkpoint={"every": 2})
     run.start(nproc=2, env={"FAULT": "loss:1:1:raise"}).expect(1, "ZeroDivisionError")
     run.start(nproc=2, env={"UNREADABLE_VAL": 29}).expect(1, "sample 29")
-    (run.out / "checkpoints" / "step-00000004.partial").touch()
+    assert run.saved_steps() == [2, 4]  # the training before the failed evaluation is kept
+    (run.out / "checkpoints" / "step-00000006.partial").touch()
     run.start(nproc=2).expect_error(1, "Cannot save")
 
 
