@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 
 import pytest
 
@@ -32,6 +33,7 @@ class Server:
         self.process = self.host.run(
             [needs(str(BIN.parent / "seaweedfs/bin/weed")), "server", *places, *sizes], self.folder
         )
+        time.sleep(8)  # it answers before its volumes have settled, and can lose what it is given until then
         wait_until(lambda: self.call("s3.exists('runs') or s3.mkdir('runs'); s3.pipe('runs/up', b'1')").status == 0)
 
     def call(self, code):
