@@ -15,7 +15,7 @@ test: $(VENV)/.dev
 	$(PYTEST) -m "not cluster and not install and not gpu" --numprocesses 2 --dist loadfile
 
 # Real launchers and servers, in network namespaces. Needs root on Debian or Ubuntu.
-# The servers have start-up faults of their own, so a failed test is run once more, alone.
+# Their timeouts can expire on a busy machine, so a failed test is run once more, alone.
 test-cluster: $(VENV)/.dev
 	bash tests/cluster/install.sh $(abspath $(VENV))
 	$(PYTEST) -m cluster --numprocesses 2 || $(PYTEST) -m cluster --last-failed

@@ -1,8 +1,8 @@
 """Remote storage against a real S3 server, SeaweedFS, on the loopback of a network namespace."""
 
 import json
+import os
 import sys
-import time
 
 import pytest
 
@@ -11,8 +11,11 @@ from real_cluster import BIN, JOB, needs, two_hosts
 
 pytestmark = pytest.mark.cluster
 SHORT = {**JOB, "steps": 40, "eval": {"every": 10, "monitor": "loss"}, "checkpoint": {"every": 4, "keep": 2}}
+# SeaweedFS names Unix sockets after its ports, so servers that run at once need their own even in other namespaces.
+FIRST_PORT = 7000 + 10 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+PORTS = [f"-{part}.port={FIRST_PORT + number}" for number, part in enumerate(("s3", "master", "volume", "filer"))]
 # The client's own retries would hide a short outage from ours.
-CLIENT = {"AWS_ENDPOINT_URL": "http://127.0.0.1:8333", "AWS_MAX_ATTEMPTS": 1}
+CLIENT = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{FIRST_PORT}", "AWS_MAX_ATTEMPTS": 1}
 
 
 class Server:
@@ -28,12 +31,11 @@ class Server:
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
 
     def start(self):
-        places = ["-ip=127.0.0.1", "-dir=store", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
+        places = ["-ip=127.0.0.1", "-dir=store", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0", *PORTS]
         sizes = ["-master.volumeSizeLimitMB=16", "-volume.max=50", "-master.electionTimeout=1s"]
         self.process = self.host.run(
             [needs(str(BIN.parent / "seaweedfs/bin/weed")), "server", *places, *sizes], self.folder
         )
-        time.sleep(8)  # it answers before its volumes have settled, and can lose what it is given until then
         wait_until(lambda: self.call("s3.exists('runs') or s3.mkdir('runs'); s3.pipe('runs/up', b'1')").status == 0)
 
     def call(self, code):
