@@ -1,0 +1,60 @@
+"""What each script's module is made of. It has one function:
+
+def translate(arguments: list[str], processes: int) -> Translation
+
+`processes` counts those of the whole job. The command has already taken out its own flags (--out, --nproc, --stop-at,
+--accept-changes, --print-config) and any `--set key=value`.
+"""
+
+import argparse
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from samestep.errors import InputError, suggest
+
+
+@dataclass
+class Translation:
+    config: dict[str, Any]
+    """Whole, as a YAML file would hold it, with absolute paths."""
+    out: str | None = None
+    """The run folder, if the script's flags name one."""
+    warnings: list[str] = field(default_factory=list)
+
+
+class Flags(argparse.ArgumentParser):
+    """A script's flags: those that we honour (`add_argument`), those that did nothing, and those that we cannot."""
+
+    def __init__(self, name: str, description: str) -> None:
+        super().__init__(prog=f"samestep compat {name}", description=description, allow_abbrev=False)
+        self.warnings: list[str] = []
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{self.prog}: {message}")
+
+    def without_effect(self, *names: str, why: str, nargs: int | str | None = None) -> None:
+        """Accepted with one warning. A switch has `nargs=0`."""
+        self.add_argument(*names, action=_Noted, nargs=nargs, const=(False, why), help=f"No effect: {why}")
+
+    def refused(self, *names: str, why: str, nargs: int | str | None = None) -> None:
+        """`why` names what to do instead."""
+        self.add_argument(*names, action=_Noted, nargs=nargs, const=(True, why), help=f"Not supported: {why}")
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        given, unknown = self.parse_known_args(arguments)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            self.error(f"the script has no flag {flag}. {suggest(flag, self._option_string_actions)}")
+        return given
+
+
+class _Noted(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
+        is_refused, why = self.const
+        if is_refused:
+            parser.error(f"{option} is not supported: {why}")
+        parser.warn(f"{self.option_strings[0]} has no effect: {why}")
