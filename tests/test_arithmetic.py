@@ -4,6 +4,7 @@ import collections
 import math
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -71,7 +72,12 @@ def test_the_tree_is_the_same_however_it_is_shared(leaves, processes):
             own.add(leaf, leaf)
         parts += own.parts
         sizes.append(len(tree.share(leaves, rank, processes)))
-    assert tree.finish(parts, leaves, pair) == halves(0, leaves)
+    assert tree.merge(parts, leaves, pair) == [(0, leaves, halves(0, leaves))]
+    rows, plan = [part.value for part in parts], tree.Plan(leaves, processes)
+    for left, right in plan.rounds:
+        for a, b in zip(np.arange(len(rows))[left], np.arange(len(rows))[right], strict=True):
+            rows[a] = pair(rows[a], rows[b])
+    assert rows[0] == halves(0, leaves) and len(plan.rounds) <= (leaves - 1).bit_length()
     assert max(sizes) - min(sizes) <= 1 and sizes[0] == max(sizes)
 
 

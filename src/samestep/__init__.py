@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep.checkpoint.weights import load_weights
+    from samestep.data.cache import cached
     from samestep.engine.trainer import Trainer
     from samestep.errors import InputError, RunError, SampleError, Stopped
     from samestep.task import Collect, Job, Mean, Phase, Sum, Task
@@ -23,11 +24,13 @@ __all__ = [
     "Task",
     "Trainer",
     "__version__",
+    "cached",
     "load_weights",
 ]
 
 # Loaded on first use: the command line checks a config before it pays for importing PyTorch.
 _HOMES = {
+    "cached": "data.cache",
     "load_weights": "checkpoint.weights",
     "Trainer": "engine.trainer",
     "__version__": "version",

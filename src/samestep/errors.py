@@ -9,7 +9,14 @@ FINISHED, FAILED, BAD_INPUT, STOPPED = 0, 1, 2, 75
 
 
 class InputError(Exception):
-    """Bad settings or input. The message names the cause and the fix; the command exits with status 2."""
+    """Bad settings or input. The message names the cause and the fix; the command exits with status 2.
+
+    Given the dotted `key` of the setting at fault, the command also says where in the config that stands.
+    """
+
+    def __init__(self, text: str = "", key: str | None = None) -> None:
+        super().__init__(f"{key}: {text}" if key else text)
+        self.key = key
 
 
 class RunError(Exception):

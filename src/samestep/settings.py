@@ -43,4 +43,9 @@ def as_list(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
+def switched(value: Any) -> Any:
+    """Let a group of settings be given as true, for its defaults, or as false."""
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 Patterns = Annotated[list[str], BeforeValidator(as_list)]

@@ -139,6 +139,7 @@ class Task(nn.Module):
     ema: "Task | None" = None
     """A copy of this task with the averaged weights, if the run keeps one."""
     _media_sink: Callable[[str, str, Tensor], None] | None = None
+    _latest_values: dict[str, float] | None = None
 
     def loss(self, batch: Any) -> Tensor | Mapping[str, Any]:
         """The mean loss of a micro-batch: a scalar, or a dict with "loss" whose other scalars are logged."""
@@ -192,6 +193,13 @@ class Task(nn.Module):
         if self._media_sink is not None:
             self._media_sink("histogram", name, values)
 
+    def log_value(self, name: str, value: Tensor | float) -> None:
+        """From `before_step` or `after_update`: a number that train lines show as it last stood."""
+        if name in LossResult._RESERVED or name == "loss":
+            raise InputError(f"log_value('{name}'): the log uses this name itself. Choose another.")
+        if self._latest_values is not None:
+            self._latest_values[name] = value if type(value) is int else float(value)
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
@@ -206,6 +214,12 @@ class Job:
     """Plain values, such as class names, written into the header of every model file."""
     observer: Callable[[dict[str, Any]], None] | None = None
     """Told of the run's start, each line of `metrics.jsonl`, each evaluation's start, and the end, on rank 0."""
+    initialize: Callable[[], object] | None = None
+    """Loads pretrained weights or the like. It is not called when a run's own weights are about to be loaded."""
+    sort_key: Callable[[int], Any] | None = None
+    """From a training sample's index to, say, its length. Each batch is sorted by it before it is cut up."""
+    harmless_options: Sequence[str] = ()
+    """The recipe's options that do not alter the steps, and so may change on resume. Dots lead into nested ones."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.task, Task):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import BeforeValidator, ByteSize, Field, PlainSerializer, PlainValidator
 
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
 _WORK = ("steps", "epochs", "samples")
@@ -85,6 +85,12 @@ def _reads(*units: str, allow_zero: bool = False) -> PlainValidator:
     return PlainValidator(lambda value: parse_quantity(value, units, allow_zero=allow_zero))
 
 
+def _read_switch(value: Any) -> Any:
+    if value is True:
+        raise ValueError("expected a size, such as '2 GB'")
+    return 0 if value is False else value
+
+
 _AS_TEXT = PlainSerializer(str, return_type=str)
 
 # A position in the run, or a stretch of it.
@@ -93,3 +99,4 @@ Length = Annotated[Quantity, _reads(*_WORK, "percent", allow_zero=True), _AS_TEX
 Interval = Annotated[Quantity, _reads(*_WORK, "percent"), _AS_TEXT]
 IntervalOrTime = Annotated[Quantity, _reads(*_WORK, "percent", *_SECONDS), _AS_TEXT]
 Time = Annotated[Quantity, _reads(*_SECONDS), _AS_TEXT]
+Bytes = Annotated[ByteSize, Field(ge=0), BeforeValidator(_read_switch)]

@@ -38,8 +38,7 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
     show_messages(member.rank == 0)
     try:
         world = connect(member, command.config.device)
-        if world.device.type == "cpu":
-            tune_allocator(memory_is_short=command.config.sharding != "none")
+        tune_allocator(world.device.type, memory_is_short=command.config.sharding != "none")
         with world.watchdog.watching(command.config.timeout.seconds):
             trainer = Trainer._for_command(_build(command, world), member)
             return FINISHED if trainer.fit(stop_at=command.arguments.stop_at)["status"] == "finished" else STOPPED
@@ -49,10 +48,11 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
         print_error(f"The task's code ended rank {member.rank} with sys.exit({leaving.code!r}) before the run's end.")
         return FAILED
     except Exception as error:
+        text = describe(command.draft.locate(error))
         if not told_elsewhere(error):
-            print_error(describe(error))
+            print_error(text)
         if command.on_failure is not None:
-            command.on_failure(describe(error))
+            command.on_failure(text)
         return exit_status(error)
     finally:
         for number in STOP_SIGNALS:  # the outcome stands; a late signal must not replace the status

@@ -4,35 +4,58 @@ import ctypes
 import math
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 from samestep.processes import Member
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MEMBERSHIP, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
-def tune_allocator(*, memory_is_short: bool) -> None:
+def tune_allocator(device_type: str, *, memory_is_short: bool) -> None:
     """Keeping freed blocks spares every step its page faults. Giving them back at once keeps the heap from growing,
     as it does to twice the size when shards and whole tensors come and go in turn."""
     is_chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_chosen:
+    if device_type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_chosen:
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_THRESHOLD, 1 << 20 if memory_is_short else 32 << 20)  # 32 MiB is the most it takes
         if not memory_is_short:
             library.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def _control_groups(controller: str) -> Iterator[Path]:
+    """This process's cgroup, in version 2 or 1, and those above it: the limit of any of them binds."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(name.lstrip("/"))
+            yield from (_CONTROL_GROUPS / (controller if controllers else "") / part for part in (own, *own.parents))
+
+
+def _numbers_in(file: Path) -> list[int]:
+    try:
+        return [int(word) for word in file.read_text().split()]
+    except (OSError, ValueError):  # absent, or "max"
+        return []
+
+
 def _quota_cores() -> float:
-    """A container's CPU limit, from cgroup v2 or v1."""
-    root = Path("/sys/fs/cgroup")
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((root / name).read_text() for name in names).split())
-        except (OSError, ValueError):  # absent, or "max"
-            continue
-        if quota > 0:
-            return quota / period
-    return math.inf
+    quotas = [
+        _numbers_in(folder / "cpu.max")
+        or _numbers_in(folder / "cpu.cfs_quota_us") + _numbers_in(folder / "cpu.cfs_period_us")
+        for folder in _control_groups("cpu")
+    ]
+    return min((quota[0] / quota[1] for quota in quotas if len(quota) == 2 and quota[0] > 0), default=math.inf)
+
+
+def default_cache_bytes() -> int:
+    """A quarter of the memory of the host, or of the container or job if that has a limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _control_groups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limits += _numbers_in(folder / name)
+    return min(limits) // 4
 
 
 def cores_for(member: Member) -> int:

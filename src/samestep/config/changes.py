@@ -1,7 +1,7 @@
 """What differs between a stored run's settings and the present ones, and whether the run can simply go on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from typing import Any
 _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
     "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
-    "sharding", "sharding_units", "activation_checkpointing",
+    "sharding", "sharding_units", "activation_checkpointing", "cache", "profile",
 )  # fmt: skip
 
 
@@ -38,17 +38,18 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, A
         yield key, old, new
 
 
-def compare_settings(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+def compare_settings(old: dict[str, Any], new: dict[str, Any], harmless_options: Iterable[str] = ()) -> list[Change]:
     if "recipe" not in old or "recipe" not in new:
         # A job built in Python has no recipe to compare.
         old, new = ({k: v for k, v in side.items() if k not in ("recipe", "options")} for side in (old, new))
-    return [Change(key, a, b, _alters_steps(key, a, b, new)) for key, a, b in differences(old, new)]
+    harmless = [*_HARMLESS, *(f"options.{name}" for name in harmless_options)]
+    return [Change(key, a, b, _alters_steps(key, a, b, new, harmless)) for key, a, b in differences(old, new)]
 
 
-def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any]) -> bool:
-    if any(f"{key}.".startswith(f"{harmless}.") for harmless in _HARMLESS):
+def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any], harmless: list[str]) -> bool:
+    if any(f"{key}.".startswith(f"{name}.") for name in harmless):
         return False
-    if key in ("threads", "compile", "tf32"):  # these change the rounding alone
+    if key in ("threads", "compile", "tf32", "memory_format", "ema.device"):  # these change the rounding alone
         return bool(config["bitwise"])
     return not is_relocation(key, old, new)
 

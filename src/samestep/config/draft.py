@@ -42,6 +42,13 @@ class Draft:
                 return f"{self.source}, line {self.lines[path[:length]]}"
         return self.source
 
+    def locate(self, error: Exception) -> Exception:
+        """The error, with the place of the key that it is about."""
+        if not isinstance(error, InputError) or error.key is None:
+            return error
+        path = tuple(int(name) if name.isdecimal() else name for name in error.key.split("."))
+        return InputError(f"{self.place(path)}: {error}")
+
     def absolute(self, path: KeyPath, value: str | Path) -> Path:
         """A path from the file is relative to the file; one from the command line, to the working folder."""
         start = Path.cwd() if self._overridden(path) else self.folder

@@ -24,6 +24,8 @@ from samestep.errors import InputError, suggest
 logger = logging.getLogger(__name__)
 
 _FORMS = "a built-in name, my_task.py:build or package.module:function"
+_PATH_NAMES = ("data", "path", "folder", "weights")
+_PATH_ENDINGS = ("_data", "_dir", "_path", "_file")
 
 
 def locate_recipe(recipe: str | None, draft: Draft) -> str:
@@ -82,7 +84,10 @@ def _import_file(file: Path) -> ModuleType:
 
 def check_options(function: Callable[..., Any], draft: Draft) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments to call the recipe with, and the same as plain values with the defaults, for the record."""
-    given = dict(draft.values.get("options") or {})
+    given = {
+        name: _absolute(value, ("options", name), draft) if isinstance(value, dict) else value
+        for name, value in (draft.values.get("options") or {}).items()
+    }
     parameters = inspect.signature(function).parameters.values()
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     types = {parameter.name: _declared_type(function, parameter) for parameter in named}
@@ -144,8 +149,16 @@ def _absolute(value: Any, path: KeyPath, draft: Draft) -> Any:
         return draft.absolute(path, value)
     if isinstance(value, list):
         return [_absolute(item, (*path, position), draft) for position, item in enumerate(value)]
-    name = str(path[-1])
-    if isinstance(value, str) and value and (name == "data" or name.endswith(("_data", "_dir", "_path", "_file"))):
-        candidate = draft.absolute(path, value) if "\0" not in value else None
-        return str(candidate) if candidate and os.path.exists(candidate) else value  # noqa: PTH110 (never raises)
+    if type(value) is dict:
+        return {name: _absolute(item, (*path, name), draft) for name, item in value.items()}
+    if not isinstance(value, str) or not value or "\0" in value:
+        return value
+    name = next(str(part) for part in reversed(path) if not isinstance(part, int))
+    file, _, member = value.rpartition(":")
+    if not (file.endswith(".py") and member.isidentifier()):
+        file, member = value, ""
+    if member or name in _PATH_NAMES or name.endswith(_PATH_ENDINGS):
+        candidate = draft.absolute(path, file)
+        if os.path.exists(candidate):  # noqa: PTH110 (never raises)
+            return f"{candidate}:{member}" if member else str(candidate)
     return value

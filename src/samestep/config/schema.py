@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from samestep.checkpoint.settings import CheckpointSettings, InitSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
 from samestep.parallel.settings import SharedBatchNormSettings
-from samestep.report.settings import LogSettings
+from samestep.report.settings import LogSettings, ProfileSettings
 from samestep.settings import (
     Count,
     NonNegative,
@@ -19,9 +19,10 @@ from samestep.settings import (
     SettingError,
     Settings,
     Share,
+    switched,
     written,
 )
-from samestep.units import Interval, Length, Time
+from samestep.units import Bytes, Interval, Length, Time
 
 LARGEST_DEFAULT_MICRO_BATCH = 32
 
@@ -88,9 +89,12 @@ class Config(Settings):
     compile: bool | Patterns = False
     shared_batch_norm: SharedBatchNormSettings | None = None
     tf32: bool | None = None
+    memory_format: Literal["auto", "channels_last", "as_built"] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: Count | None = None
     threads: PositiveCount | None = None
+    cache: Bytes | None = None
+    profile: ProfileSettings | None = None
     bad_samples: Literal["stop", "skip"] = "stop"
     max_bad_share: Share = 0.01
     time_limit: Time | None = None
@@ -103,8 +107,8 @@ class Config(Settings):
             return given
         # A key with nothing after it means the default.
         given = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
-        if isinstance(given.get("ema"), bool):
-            given["ema"] = {} if given["ema"] else None
+        for key in ("ema", "profile"):
+            given |= {key: switched(given[key])} if key in given else {}
         if given.get("shared_batch_norm") is False:
             del given["shared_batch_norm"]
         if isinstance(given.get("phases"), dict):
@@ -119,6 +123,8 @@ class Config(Settings):
             raise SettingError("eval.min_delta", "it is for early stopping, which needs eval.patience")
         if self.eval.weights == "ema" and self.ema is None:
             raise SettingError("eval.weights", "there is no average to evaluate. Add 'ema: {decay: 0.999}'")
+        if self.sharding == "full" and self.ema is not None and self.ema.device == "cpu":
+            raise SettingError("ema.device", "under 'sharding: full' the average is sharded too. Remove this key")
         return self
 
     @property

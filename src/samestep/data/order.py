@@ -3,8 +3,9 @@
 Stored runs depend on this order, so it uses only arithmetic of its own, and no library's generator.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,8 +54,15 @@ class DataOrder:
     """Each epoch is one permutation keyed by the seed and the epoch, without its remainder."""
 
     def __init__(
-        self, length: int, micro_batch_sizes: Sequence[int], seed: int, steps_per_epoch: int | None = None
+        self,
+        length: int,
+        micro_batch_sizes: Sequence[int],
+        seed: int,
+        steps_per_epoch: int | None = None,
+        sort_key: Callable[[int], Any] | None = None,
     ) -> None:
+        self._sort_key = sort_key
+        self._sorted: tuple[int, list[int]] = (-1, [])
         self.length = length
         self.batch_size = sum(micro_batch_sizes)
         self.steps_per_epoch = steps_per_epoch or length // self.batch_size
@@ -64,7 +72,21 @@ class DataOrder:
         self._block: list[int] = []
 
     def batch(self, step: int) -> list[int]:
+        return self._part(step, 0, self.batch_size)
+
+    def micro_batch(self, step: int, position: int) -> list[int]:
+        first, last = self._edges[position], self._edges[position + 1]
+        if self._sort_key is None:
+            return self._part(step, first, last)
+        if self._sorted[0] != step:
+            self._sorted = (step, sorted(self.batch(step), key=self._sort_key))
+        return self._sorted[1][first:last]
+
+    def _part(self, step: int, first: int, last: int) -> list[int]:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        if self.length > _LARGEST_SORTED and self.batch_size > _BLOCK:  # a process needs little of so large a batch
+            start = step_in_epoch * self.batch_size
+            return permuted(self.length, derive(self._seed, "order", epoch)[0], start + first, start + last)
         block_steps = self.steps_per_epoch if self.length <= _LARGEST_SORTED else -(-_BLOCK // self.batch_size)
         block, step_in_block = divmod(step_in_epoch, block_steps)
         if (epoch, block) != self._block_key:
@@ -72,7 +94,4 @@ class DataOrder:
             stop = min(start + block_steps * self.batch_size, self.length)
             self._block = permuted(self.length, derive(self._seed, "order", epoch)[0], start, stop)
             self._block_key = (epoch, block)
-        return self._block[step_in_block * self.batch_size : (step_in_block + 1) * self.batch_size]
-
-    def micro_batch(self, step: int, position: int) -> list[int]:
-        return self.batch(step)[self._edges[position] : self._edges[position + 1]]
+        return self._block[step_in_block * self.batch_size + first : step_in_block * self.batch_size + last]

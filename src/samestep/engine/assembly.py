@@ -13,6 +13,7 @@ from samestep.checkpoint.tensor_file import check_storable
 from samestep.checkpoint.weights import match_weights, start_from
 from samestep.engine import layers, phase_setup, preparation
 from samestep.engine.buffers import Buffers
+from samestep.engine.memory_format import lay_out
 from samestep.engine.model import Model
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
@@ -50,15 +51,19 @@ def build_state(setup: Setup, stored: StoredRun | None, *, changed: set[str], re
 def _prepare_task(setup: Setup, stored: StoredRun | None, changed: set[str]) -> list[Phase]:
     task, world = setup.task, setup.world
     weights = stored.read(store.MODEL) if stored else None
+    if not vars(task).get("_is_initialized") and stored is None:
+        _initialize(setup)
+    vars(task)["_is_initialized"] = True
     with world.together():
         if any(map(is_sharded, task.parameters())):
             raise InputError("This task was sharded by an earlier run, and cannot be loaded again. Build a new one.")
-        vars(task).update(step=0, _total_steps=setup.size.total_steps, ema=None)
+        vars(task).update(step=0, _total_steps=setup.size.total_steps, ema=None, _latest_values=None)
         layers.undo_adaptations(task)
         preparation.check_layers(setup)
         phases = phase_setup.checked_phases(task, setup.config) if setup.order else []
         preparation.move_to_device(task, world.device)
         _load_weights(setup, phases, weights)
+        lay_out(task, setup.config.memory_format)
         phase_setup.freeze_groups(task, phases, setup.config)
         if phases:
             preparation.start_training_mode(task)
@@ -73,6 +78,15 @@ def _prepare_task(setup: Setup, stored: StoredRun | None, changed: set[str]) -> 
                 raise InputError("The task's weights have other shapes than on rank 0. Build it the same everywhere.")
         world.broadcast_tensors(preparation.weights_of(task))
     return phases
+
+
+def _initialize(setup: Setup) -> None:
+    """One process on each host goes first, as it may download."""
+    for goes_first in (True, False) if setup.job.initialize else ():
+        with setup.world.together():
+            if setup.job.initialize and (setup.world.member.local_rank == 0) == goes_first:
+                setup.seed("initialize")
+                setup.job.initialize()
 
 
 def _load_weights(setup: Setup, phases: list[Phase], weights: dict[str, Any] | None) -> None:
@@ -117,6 +131,8 @@ def _make_average(setup: Setup, stored: StoredRun | None) -> nn.Module | None:
     weights = stored.read(store.EMA) if stored else None
     with setup.world.together():
         average = copy_for_average(setup.task)
+        if setup.config.ema.device == "cpu":
+            average.cpu()
         if stored is not None and weights is not None:
             average.load_state_dict(weights)
             _copy_buffers(average, stored.state["unsaved_ema_buffers"])
@@ -136,7 +152,7 @@ def _make_model(setup: Setup, average: nn.Module | None) -> Model:
         shards.shard(task, units)
         if average is not None:  # the task calls into it by its parts
             shards.shard(average, {*units, *layers.called_modules(average, ["*"], "ema")})
-    ema = Ema(task, average, config.ema.decay, local_part) if average is not None and config.ema else None
+    ema = Ema(task, average, config.ema, local_part) if average is not None and config.ema else None
     return Model(setup, Buffers(task), ema, shards, shared_statistics)
 
 

@@ -120,7 +120,7 @@ class Buffers:
         )
 
     @torch.no_grad()
-    def commit(self, totals: Terms, micro_batches: Tensor, accept: Tensor, world: World) -> None:
+    def commit(self, totals: Terms, micro_batches: Tensor, accept: Tensor | bool, world: World) -> None:
         """A changed number becomes the mean over the micro-batches; other types take the first micro-batch's value."""
         world.broadcast_tensors([group.latest for group in self._others])
         for group, total in zip(self._averaged, totals, strict=True):
@@ -129,7 +129,7 @@ class Buffers:
                 torch.where((total[1] > 0) & accept, mean, group.start, out=group.latest)
                 group.write(latest=True)
         for group in self._others:
-            torch.where(accept, group.latest, group.start, out=group.latest)
+            torch.where(torch.as_tensor(accept), group.latest, group.start, out=group.latest)
             group.write(latest=True)
 
 

@@ -70,7 +70,7 @@ class Evaluator:
                         return None
                     evaluation.lengths[label] = self._setup.layout.val_length(name)
                     self._summarize(name, tally, evaluation, trial)
-        evaluation.media = first_of_each(self._setup.world.gather(self._media.take()))
+        evaluation.media = self._setup.world.fold(self._media.take(), first_of_each)
         evaluation.values, evaluation.is_summarized = self._setup.world.broadcast(
             (evaluation.values, evaluation.is_summarized)
         )
@@ -83,7 +83,11 @@ class Evaluator:
         pairs = ema.pairs() if ema is not None and self._setup.config.eval.weights == "ema" else []
         # A whole parameter can point at its average. Buffers get written to, and FSDP knows its shards by address.
         lent = [shards is None and isinstance(live, torch.nn.Parameter) for _, live in pairs]
-        live_data = [live.data if lends else live.data.clone() for (_, live), lends in zip(pairs, lent, strict=True)]
+        lent = [lends and average.device == live.device for (average, live), lends in zip(pairs, lent, strict=True)]
+        live_data = [
+            live.data if lends else live.data.to(average.device, copy=True)
+            for (average, live), lends in zip(pairs, lent, strict=True)
+        ]
 
         def put(values: list[torch.Tensor]) -> None:
             for (_, live), lends, value in zip(pairs, lent, values, strict=True):
@@ -123,9 +127,17 @@ class Evaluator:
         if agreement is not None and pending is not None:
             agreement.hear(pending())
         world.raise_failures()
-        parts = [part for gathered in world.gather(on_cpu(sums.parts)) for part in gathered]
-        with world.together():
-            return tree.finish(parts, plan.batches, _Tally.join)
+
+        def join(earlier: list[tree.Part[_Tally]], later: list[tree.Part[_Tally]]) -> list[tree.Part[_Tally]]:
+            try:
+                return tree.merge([*earlier, *later], plan.batches, _Tally.join)
+            except Exception as error:
+                world.hold_failure(error)
+                return []
+
+        parts = world.fold(on_cpu(sums.parts), join)
+        world.raise_failures()
+        return parts[0].value
 
     def _take_turn(
         self, name: str, plan: EvaluationPlan, turn: int, stream: Iterator[Loaded], sums: tree.TreeSum[_Tally]

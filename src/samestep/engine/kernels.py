@@ -32,8 +32,24 @@ def kernel_settings(threads: int, config: Config, device: torch.device) -> Itera
         yield
 
 
+class Switches:
+    """Keeps a run's switches in force in its own steps alone, when other code runs between them."""
+
+    def __init__(self, threads: int, config: Config, device: torch.device) -> None:
+        self._settings = (threads, config, device)
+        self._undo = contextlib.ExitStack()
+
+    def set(self) -> None:
+        threads, config, _ = self._settings
+        if config.bitwise or config.tf32 is not None or threads != torch.get_num_threads():
+            self._undo.enter_context(kernel_settings(*self._settings))
+
+    def unset(self) -> None:
+        self._undo.close()
+
+
 def explain_device_error(error: Exception, config: Config) -> Exception:
-    """The two errors from inside a pass that a setting causes, and that a setting cures."""
+    """The errors from inside a pass that a setting causes, and that a setting cures."""
     first_line = next(iter(str(error).splitlines()), "")
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator: can't allocate" in first_line:
         return RunError(
@@ -41,6 +57,8 @@ def explain_device_error(error: Exception, config: Config) -> Exception:
             f"{config.eval.batch_size}: {first_line[:200]}\n"
             "Lower them (batch_size can stay), or use precision=bf16, activation_checkpointing, or sharding."
         )
+    if "view size is not compatible" in first_line and config.memory_format != "as_built":
+        error.add_note("If samestep made the convolutions channels-last: call reshape, or set memory_format=as_built.")
     operation, found, _ = first_line.partition(" does not have a deterministic implementation")
     if found and config.bitwise:
         return RunError(f"bitwise: true, but PyTorch has no deterministic {operation}. Avoid it, or set bitwise=false.")

@@ -6,6 +6,7 @@ ranks' micro-batches from its own share, which is outside the promises P1 and P3
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from samestep.data.order import DataOrder
 from samestep.errors import InputError
@@ -44,8 +45,8 @@ class EvaluationPlan:
 class _HostOrder(DataOrder):
     """The micro-batches at `positions` alone, from one host's share."""
 
-    def __init__(self, length: int, sizes: list[int], positions: range, seed: int, steps_per_epoch: int) -> None:
-        super().__init__(length, [sizes[position] for position in positions], seed, steps_per_epoch)
+    def __init__(self, length: int, sizes: list[int], positions: range, *others: Any) -> None:
+        super().__init__(length, [sizes[position] for position in positions], *others)
         self._positions = positions
 
     def micro_batch(self, step: int, position: int) -> list[int]:
@@ -56,7 +57,7 @@ class _HostOrder(DataOrder):
 class Layout:
     def __init__(self, job: Job, world: World, split: Split) -> None:
         """A collective if any data is split."""
-        self._world, self._split = world, split
+        self._world, self._split, self._sort_key = world, split, job.sort_key
         own = (0 if job.train is None else len(job.train), {name: len(data) for name, data in job._val_sets.items()})
         by_host = world.gather(own)[:: world.member.local_size] if split.train or split.val else [own]
         self._train_lengths = [lengths[0] for lengths in (by_host if split.train else [own])]
@@ -80,7 +81,7 @@ class Layout:
                     f"batch_size is {sum(sizes)}, but the training set has only {length} samples. "
                     f"Set batch_size to {length} or less."
                 )
-            return DataOrder(length, sizes, seed)
+            return DataOrder(length, sizes, seed, sort_key=self._sort_key)
         host, _, readers = self._place(True)
         starts = [tree.share(len(sizes), rank, self._world.size).start for rank in range(0, self._world.size, readers)]
         positions = [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(sizes)], strict=True)]
@@ -97,7 +98,8 @@ class Layout:
             "a resume is exact only with the same split. An epoch follows the shortest share: %d steps.",
             steps,
         )
-        return _HostOrder(self._train_lengths[host], sizes, positions[host], derive(seed, "host", host)[0], steps)
+        own_seed = derive(seed, "host", host)[0]
+        return _HostOrder(self._train_lengths[host], sizes, positions[host], own_seed, steps, self._sort_key)
 
     def evaluation_plan(self, name: str, batch_size: int, *, trial: bool) -> EvaluationPlan:
         host, rank, readers = self._place(self._split.val)

@@ -1,12 +1,15 @@
 """The account of the steps taken: values for the log, updates that were skipped, samples that could not be read."""
 
+import functools
 import logging
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from samestep.data.reading import BadSample
-from samestep.engine.phase import PhaseRecord, Verdict
+from samestep.engine.judge import Verdict
+from samestep.engine.phase import PhaseRecord
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
 from samestep.errors import RunError, abridge
@@ -19,6 +22,31 @@ _MOST_WARNINGS = 20
 _MOST_UNREAD_RECORDS = 1000
 
 
+_UNIT_BITS = 1074  # every float is a whole multiple of 2 to the minus this
+
+Sums = dict[str, tuple[int | None, int | None]]
+"""A weighted sum and its weight as whole numbers, which add up to the same in any order. None is not finite."""
+
+
+def _exact(value: float) -> int | None:
+    if not math.isfinite(value):
+        return None
+    numerator, denominator = value.as_integer_ratio()
+    return numerator << (_UNIT_BITS + 1 - denominator.bit_length())
+
+
+def _add_sums(left: Sums, right: Sums) -> Sums:
+    def add(a: int | None, b: int | None) -> int | None:
+        return None if a is None or b is None else a + b
+
+    both = {name: (add(a, right[name][0]), add(b, right[name][1])) for name, (a, b) in left.items() if name in right}
+    return left | right | both
+
+
+def _ratio(total: int | None, weight: int | None) -> float:
+    return total / weight if total is not None and weight else math.nan
+
+
 class Ledger:
     def __init__(self, setup: Setup, progress: Progress, phases: list[str], event: Callable[..., None]) -> None:
         self._setup = setup
@@ -27,6 +55,7 @@ class Ledger:
         self._prefixes = {name: f"{name}/" if len(phases) > 1 else "" for name in phases}
         self._unread: list[PhaseRecord] = []
         self._losses: dict[str, float] = {}
+        self._updated: set[str] = set()
         self._last_skip = progress.step
         self._warnings: dict[str, int] = {}
         self._bad = {name: set(numbers) for name, numbers in progress.bad_samples.items()}
@@ -55,29 +84,31 @@ class Ledger:
         """A collective where an update was skipped."""
         records, self._unread = self._unread, []
         for record in records:
-            verdict = Verdict(*record.verdict.tolist())
-            prefix = self._prefixes[record.phase]
-            self._progress.latest_values[f"{prefix}lr"] = record.lr
+            verdict, prefix = record.verdict, self._prefixes[record.phase]
+            for name, value in record.latest.items():
+                self._progress.latest_values[prefix + name] = value
             if verdict.loss_scale is not None:
-                self._progress.latest_values[f"{prefix}loss_scale"] = verdict.loss_scale
+                self._progress.latest_values[f"{prefix}loss_scale"] = float(verdict.loss_scale)
             if verdict.updated:
                 self._count(record, verdict, prefix)
             elif verdict.backed_off:
-                self._event("loss_scale", record.step + 1, phase=record.phase, loss_scale=verdict.loss_scale)
+                self._event("loss_scale", record.step + 1, phase=record.phase, loss_scale=float(verdict.loss_scale))
             elif verdict.weight != 0:
                 self._note_skip(record, verdict)
 
     def _count(self, record: PhaseRecord, verdict: Verdict, prefix: str) -> None:
         self._progress.skips_in_a_row.pop(record.phase, None)
-        self._losses[record.phase] = verdict.weighted_loss / verdict.weight
+        self._losses[record.phase] = float(verdict.weighted_loss) / float(verdict.weight)
         for position, _, weight, values in record.logged:
             if weight := float(weight):
                 for name, value in values.items():
                     self._accumulate(position, prefix + name, float(value), weight)
         if self._setup.world.is_first:
-            self._accumulate(0, f"{prefix}grad_norm", verdict.grad_norm, 1.0)
-        if not record.had_gradient and not self._warnings.setdefault(f"gradient of {record.phase}", 0):
-            self._warnings[f"gradient of {record.phase}"] = 1
+            for name, norm in verdict.grad_norms.items():
+                self._accumulate(0, prefix + name, float(norm), 1.0)
+        is_first_update = record.phase not in self._updated
+        self._updated.add(record.phase)
+        if is_first_update and not record.had_gradient:
             logger.warning(
                 "At step %d the loss of phase '%s' depends on no trainable parameter of its module.",
                 record.step + 1,
@@ -93,10 +124,10 @@ class Ledger:
     def _note_skip(self, record: PhaseRecord, verdict: Verdict) -> None:
         world, progress = self._setup.world, self._progress
         own = [(entry.indices, math.isfinite(entry.values["loss"])) for entry in record.logged if entry.weight != 0]
-        parts = [part for gathered in world.gather(own) for part in gathered]
+        parts = world.fold(own, operator.add)
         suspects = [indices for indices, is_finite in parts if not is_finite] or [indices for indices, _ in parts]
         samples = [index for indices in suspects for index in indices]
-        causes = {"loss": verdict.weighted_loss, "gradient": verdict.grad_norm, "buffer": math.nan}
+        causes = {"loss": verdict.weighted_loss, "gradient": verdict.grad_norms["grad_norm"], "buffer": math.nan}
         what = next(name for name, value in causes.items() if not math.isfinite(value))
         in_a_row = progress.skips_in_a_row[record.phase] = progress.skips_in_a_row.get(record.phase, 0) + 1
         progress.skipped_updates += 1
@@ -142,20 +173,19 @@ class Ledger:
     def all_unlogged_sums(self) -> dict[int, dict[str, list[float]]]:
         """A collective."""
         self.read_records()
-        gathered = self._setup.world.gather(self._progress.unlogged_sums)
-        return dict(sorted(item for sums in gathered for item in sums.items()))
+        return dict(sorted(self._setup.world.fold(self._progress.unlogged_sums, operator.or_).items()))
 
     def take_train_values(self) -> dict[str, Any]:
         """A collective. The weighted means since the last train line."""
-        totals: dict[str, list[float]] = {}
-        for sums in self.all_unlogged_sums().values():
-            for name, (total, weight) in sums.items():
-                both = totals.setdefault(name, [0.0, 0.0])
-                both[0] += total
-                both[1] += weight
+        self.read_records()
+        own = (
+            {name: (_exact(a), _exact(b)) for name, (a, b) in sums.items()}
+            for sums in self._progress.unlogged_sums.values()
+        )
+        totals = self._setup.world.fold(functools.reduce(_add_sums, own, {}), _add_sums)
         self._progress.unlogged_sums = {}
         self._progress.logged_step = self._progress.step
-        values = {name: total / weight for name, (total, weight) in totals.items()} | self._progress.latest_values
+        values = {name: _ratio(*both) for name, both in totals.items()} | self._progress.latest_values
         losses = [values[name] for prefix in self._prefixes.values() if (name := f"{prefix}loss") in values]
         rates = [values[name] for prefix in self._prefixes.values() if (name := f"{prefix}lr") in values]
         return {"loss": sum(losses) if losses else None, "lr": rates[0] if rates else 0.0} | dict(

@@ -3,15 +3,17 @@
 import contextlib
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from samestep.checkpoint import store
 from samestep.engine.agreement import Agreement
 from samestep.engine.checks import check_monitor
 from samestep.engine.evaluation import Evaluation, Evaluator
+from samestep.engine.kernels import Switches
 from samestep.engine.ledger import Ledger
 from samestep.engine.pace import Pace
+from samestep.engine.profiling import Profiler
 from samestep.engine.recorder import Recorder
 from samestep.engine.resume import describe_run
 from samestep.engine.state import RunState
@@ -21,6 +23,7 @@ from samestep.errors import RunError
 from samestep.parallel.world import raised_everywhere
 from samestep.report import machine
 from samestep.report.console import Display, format_number
+from samestep.stopwatch import PAUSED
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +33,10 @@ _SPEED_EVENT_SECONDS = 10.0
 class Loop:
     """Every process runs the same loop, and each of these methods is a collective."""
 
-    def __init__(self, state: RunState, recorder: Recorder, display: Display, started: float) -> None:
+    def __init__(
+        self, state: RunState, recorder: Recorder, display: Display, switches: Switches, started: float
+    ) -> None:
+        self._switches = switches
         self._state, self._recorder, self._display = state, recorder, display
         self._setup, self._world, self._progress = state.setup, state.setup.world, state.progress
         self._agreement = Agreement(self._world, self._setup.config, started)
@@ -39,15 +45,19 @@ class Loop:
         self._stepper = Stepper(state, self._agreement, self._ledger, recorder)
         self._evaluator = Evaluator(state)
         self._pace = Pace(self._setup, self._progress)
+        self._profiler = Profiler(self._setup, recorder.folder.traces)
+        self._stopwatch = self._setup.stopwatch
         self._next_speed_event = 0.0
         self._owes_save = self._spare_next_save = False
         self.stop_reason: str | None = None
         """Set if a signal or the time limit has ended the loop."""
 
-    def run(self, stop_at: int | None) -> Generator[int, None, dict[str, Any]]:
-        """Yields each step that is not the last, and returns the summary."""
+    def run(self, stop_at: int | None) -> Generator[int | None, None, dict[str, Any]]:
+        """Yields None when it is ready, then each step that is not the last, and returns the summary."""
         progress, first_step = self._progress, self._progress.step
-        with self._stepper.running():
+        with self._stepper.running(), contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._profiler.finish(progress.step))
+            yield from self._hand_over(None)
             self._agreement.confer()
             while True:
                 took_step = progress.step > first_step
@@ -62,13 +72,24 @@ class Loop:
                     self._owes_save |= self._timetable.is_due("save", progress.step) or self._spare_next_save
                     if self._owes_save:
                         self._save(in_background=True)
-                    self._world.watchdog.excused = True
-                    yield progress.step
-                    self._world.watchdog.excused = False
+                    yield from self._hand_over(progress.step)
+                self._profiler.before_step(progress.step)
                 self._stepper.take_step()
                 if self._pace.refresh_is_due():
                     self._display.move_bar(self._pace.position(self._ledger.latest_loss))
         return self.end("stop_at")
+
+    def _hand_over(self, step: int | None) -> Iterator[int | None]:
+        """The caller may take its time, and may step another trainer with other settings."""
+        self._world.watchdog.excused = True
+        self._stopwatch.switch(PAUSED)
+        self._switches.unset()
+        try:
+            yield step
+        finally:
+            self._switches.set()
+            self._stopwatch.switch("other")
+            self._world.watchdog.excused = False
 
     def end(self, own_reason: str) -> dict[str, Any]:
         """Finish the run if it is over, or else leave it ready to be resumed."""
@@ -81,6 +102,7 @@ class Loop:
         is_finished = self._is_over() and not self._awaits_evaluation()
         self.stop_reason = None if is_finished else self._agreement.stop_reason
         self._save(in_background=False)
+        self._stopwatch.switch("saving")
         recorder.weights(store.MODEL, self._state.weights("live"), in_background=False)
         if self._state.model.ema is not None:
             recorder.weights(store.EMA, self._state.weights("ema"), in_background=False)
@@ -89,6 +111,9 @@ class Loop:
             summary = recorder.summary("finished", progress, progress.early_end(self._setup.config.eval))
         else:
             summary = recorder.summary("interrupted", progress, self.stop_reason or own_reason)
+        self._note_speed(is_last=True)
+        self._stopwatch.switch(PAUSED)
+        logger.info("%s", self._pace.describe_time())
         recorder.conclude(summary)
         self._world.raise_failures()
         return self._world.broadcast(summary)
@@ -104,12 +129,18 @@ class Loop:
         values = self._ledger.take_train_values()
         self._recorder.metrics("train", self._progress, values)
         position = self._pace.position(values["loss"])
-        is_last = self._is_over()
-        self._display.train_line(position, values, is_last=is_last)
-        if is_last or time.monotonic() >= self._next_speed_event:
-            self._next_speed_event = time.monotonic() + _SPEED_EVENT_SECONDS
-            speed = {"samples_per_second": round(position.samples_per_second, 2)}
-            self._recorder.event("speed", self._progress.step, **speed, **machine.peak_memory(self._world.device))
+        self._display.train_line(position, values, is_last=self._is_over())
+        if time.monotonic() >= self._next_speed_event:
+            self._note_speed(is_last=False)
+
+    def _note_speed(self, *, is_last: bool) -> None:
+        self._next_speed_event = time.monotonic() + _SPEED_EVENT_SECONDS
+        speed = {
+            "samples_per_second": round(self._pace.position(None).samples_per_second, 2),
+            "seconds": self._pace.seconds(),
+        }
+        self._recorder.event("speed", self._progress.step, **speed, **machine.peak_memory(self._world.device))
+        self._pace.advise(is_last=is_last)
 
     def _evaluate(self) -> None:
         progress, settings = self._progress, self._setup.config.eval
@@ -118,13 +149,15 @@ class Loop:
         self._ledger.read_records()
         self._display.move_bar(self._pace.position(None), "evaluating")
         self._recorder.tell_observer("evaluating", progress.step)
-        if (evaluation := self._run_evaluation()) is None:
-            return
+        with self._stopwatch.timing("evaluation"):
+            if (evaluation := self._run_evaluation()) is None:
+                return
         is_best = progress.note_evaluation(evaluation.values, settings)
         self._recorder.metrics("val", progress, evaluation.values)
         self._recorder.media(evaluation.media, "val", progress.step)
         if is_best:
-            self._recorder.weights(store.BEST, self._state.weights(settings.weights), in_background=True)
+            with self._stopwatch.timing("saving"):
+                self._recorder.weights(store.BEST, self._state.weights(settings.weights), in_background=True)
         epoch = format_number(round(progress.step / self._setup.size.steps_per_epoch, 2))
         title = (
             f"Evaluation at step {progress.step} (epoch {epoch}){', averaged weights' * (settings.weights == 'ema')}"
@@ -147,6 +180,10 @@ class Loop:
         return evaluation
 
     def _save(self, *, in_background: bool) -> None:
+        with self._stopwatch.timing("saving"):
+            self._write_checkpoint(in_background)
+
+    def _write_checkpoint(self, in_background: bool) -> None:
         self._world.watchdog.beat("saving")
         unlogged_sums = self._ledger.all_unlogged_sums()
         if in_background and self._ledger.is_skipping:

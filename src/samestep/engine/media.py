@@ -1,7 +1,7 @@
 """Pictures and histograms on their way from a task to the run folder."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -39,8 +39,5 @@ class MediaTray:
             vars(task)["_media_sink"] = earlier
 
 
-def first_of_each(trays: Iterable[Items]) -> Items:
-    merged: Items = {}
-    for items in trays:
-        merged = items | merged
-    return merged
+def first_of_each(earlier: Items, later: Items) -> Items:
+    return earlier | {key: item for key, item in later.items() if key not in earlier}

@@ -1,20 +1,25 @@
 """One process's micro-batches through one phase, forward and backward."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from samestep.data.batches import detached
 from samestep.engine.model import Model
+from samestep.engine.overlap import sending_early
 from samestep.engine.preparation import without_gradients
 from samestep.engine.side_results import SideResults
 from samestep.errors import InputError
 from samestep.optim.loss_scale import LossScale
-from samestep.parallel.exchange import LocalSum, Terms, add_terms, dense_strides
+from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms, dense_strides
 from samestep.parallel.shards import is_sharded
 from samestep.task import LossResult, Phase, Task
+
+_NO_OVERLAP = nullcontext()
 
 
 @dataclass
@@ -66,6 +71,8 @@ class Passes:
         self._num_micro_batches = len(self._setup.config.micro_batch_sizes)
         self.has_hook = type(self._setup.task).after_update is not Task.after_update
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
+        self._array_type = np.float64 if self.dtype == torch.float64 else np.float32
+        self._num_other_terms = len(model.buffers.term_shapes()) + 1
         self._axes = torch.eye(3, dtype=self.dtype, device=self._setup.world.device).unbind()
 
     def begin(self, step: int) -> Work:
@@ -75,7 +82,7 @@ class Passes:
         terms = LocalSum(self._num_micro_batches, self._model.is_exact)
         return Work(step, updates, whole, sharded, terms, [None] * len(sharded))
 
-    def compute(self, work: Work, micro_batches: list[MicroBatch]) -> None:
+    def compute(self, work: Work, micro_batches: list[MicroBatch], exchange: Exchange) -> None:
         world, buffers = self._setup.world, self._model.buffers
         if work.updates:
             for parameter in self._parameters:
@@ -86,11 +93,12 @@ class Passes:
         try:
             with without_gradients(self._foreign + ([] if work.updates else self._parameters)), torch.enable_grad():
                 for micro_batch in micro_batches:
-                    self._compute_one(work, micro_batch, is_last=micro_batch is micro_batches[-1])
+                    self._compute_one(work, micro_batch, exchange if micro_batch is micro_batches[-1] else None)
         finally:
             world.in_training_pass = False
 
-    def _compute_one(self, work: Work, micro_batch: MicroBatch, *, is_last: bool) -> None:
+    def _compute_one(self, work: Work, micro_batch: MicroBatch, exchange: Exchange | None) -> None:
+        """The `exchange` is given with the last micro-batch."""
         setup, model = self._setup, self._model
         setup.world.watchdog.beat("computing", work.step)
         setup.seed(work.step, micro_batch.position, "phase", self._phase.name)
@@ -107,31 +115,42 @@ class Passes:
         # Ordinarily gradients pile up in `.grad`, which takes the least memory. The fixed tree, and a weight
         # applied afterwards, need each micro-batch's apart.
         apart = model.is_exact or result.weight is not None or model.shards is not None
-        earlier = _take_gradients(work.whole) if apart and not model.is_exact else None
+        if apart and not model.is_exact:
+            work.terms.add(micro_batch.position, _take_gradients(work.whole) + [None] * self._num_other_terms)
+        # Applied after backward, so that fp16 never sees a large weight.
+        factor = None if result.weight is None else weight / samples
         if work.updates and (counts or model.in_lockstep):
             model.expect_gradient_factor(weight / samples)
-            self._backward(result.loss, samples / setup.config.batch_size)
-        gradients = _take_gradients(work.whole) if apart or is_last else [None] * len(work.whole)
-        if result.weight is not None and (present := [gradient for gradient in gradients if gradient is not None]):
-            torch._foreach_mul_(present, weight / samples)  # after backward, so that fp16 never sees a large weight
+            with self._overlapping(work, exchange, factor):
+                self._backward(result.loss, samples / setup.config.batch_size)
+        gradients = _weigh(_take_gradients(work.whole), factor) if apart or exchange else [None] * len(work.whole)
         if model.shards is not None:
             work.shard_gradients = add_terms(work.shard_gradients, model.shards.end_pass(work.sharded))
 
-        terms = [*gradients, *self._other_terms(micro_batch, result, weight)]
-        if isinstance(weight, Tensor):
-            for term in (term for term in terms if term is not None):
-                term.masked_fill_(weight == 0, -0.0)
-        work.terms.add(micro_batch.position, terms if counts else [None] * len(terms))
-        if earlier is not None:
-            work.terms.add(micro_batch.position, earlier + [None] * (len(terms) - len(earlier)))
+        others = _leave_out_if_zero(self._other_terms(micro_batch, result, weight), weight)
+        work.terms.add(micro_batch.position, gradients + (others if counts else [None] * len(others)))
         if counts and work.updates:
             self._note(work, micro_batch, result, weight)
+
+    def _overlapping(
+        self, work: Work, exchange: Exchange | None, factor: Tensor | float | None
+    ) -> AbstractContextManager[None]:
+        if exchange is None or not exchange.early_buckets or self._model.is_exact:
+            return _NO_OVERLAP
+
+        def take(positions: list[int]) -> Terms:
+            latest = _weigh(_take_gradients([work.whole[position] for position in positions]), factor)
+            return add_terms(work.terms.take_some(positions), latest)
+
+        return sending_early(exchange, work.whole, take)
 
     def _other_terms(self, micro_batch: MicroBatch, result: LossResult, weight: Tensor | float) -> Terms:
         buffers, axes = self._model.buffers, self._axes
         changes = (
             buffers.take_changes(is_first=micro_batch.position == 0 and not micro_batch.is_padding) if buffers else []
         )
+        if self._setup.world.reads_freely:
+            return [*changes, torch.from_numpy(np.array([weight, weight * result.loss.item(), 1], self._array_type))]
         # weight * (1, loss, 0) + (0, 0, 1), built without a copy from the host
         return [*changes, torch.addcmul(axes[0], axes[1], result.loss.detach()).mul_(weight).add_(axes[2])]
 
@@ -157,6 +176,22 @@ class Passes:
         work.logged.append(Logged(micro_batch.position, micro_batch.indices, weight, values))
         if self.has_hook and (result.sums or result.gather) and weight != 0:
             work.side.add(micro_batch.position, result)
+
+
+def _weigh(gradients: Terms, factor: Tensor | float | None) -> Terms:
+    if factor is None:
+        return gradients
+    if present := [gradient for gradient in gradients if gradient is not None]:
+        torch._foreach_mul_(present, factor)
+    return _leave_out_if_zero(gradients, factor)
+
+
+def _leave_out_if_zero(terms: Terms, weight: Tensor | float) -> Terms:
+    """For a weight that stays on the device."""
+    if isinstance(weight, Tensor):
+        for term in (term for term in terms if term is not None):
+            term.masked_fill_(weight == 0, -0.0)
+    return terms
 
 
 def _take_gradients(parameters: list[nn.Parameter]) -> Terms:

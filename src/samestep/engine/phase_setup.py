@@ -30,6 +30,10 @@ def checked_phases(task: Task, config: Config) -> list[Phase]:
             raise InputError(f"Two phases are called '{phase.name}'. Give each its own name.")
         if not own.issuperset(phase.module.parameters()):
             raise InputError(f"The module of phase '{phase.name}' is no part of the task, so it would not be saved.")
+    watched = [pattern for patterns in config.log.grad_norms.values() for pattern in patterns]
+    check_patterns(
+        [name for listed in _names(task).values() for name in listed], watched, "log.grad_norms", "parameter"
+    )
     for name in config.phases:
         if name not in names:
             raise InputError(f"phases.{name}: the task has no such phase. {suggest(name, names)}")

@@ -36,7 +36,7 @@ def judge_changes(
     earlier = Config.model_validate(stored["config"]).plain()
     for name in defaulted_options - earlier.get("options", {}).keys():
         earlier.get("options", {})[name] = now["config"]["options"][name]
-    changes = compare_settings(earlier, now["config"])
+    changes = compare_settings(earlier, now["config"], setup.job.harmless_options)
     changes += [Change(*difference) for difference in differences(stored["data"], now["data"])]
     if step == 0 and any(change.key.startswith("init_from") for change in changes):
         raise InputError("This folder holds a run that began from other weights than init_from. Choose another --out.")

@@ -24,6 +24,7 @@ class RunFolder:
         self.histograms = path / "histograms.jsonl"
         self.summary = path / "summary.json"
         self.images = path / "images"
+        self.traces = path / "profile"
         self.history = (self.config, self.metrics, self.events, self.histograms)
         """What a resume needs beside a checkpoint, for the run to be whole."""
         self.checkpoints = CheckpointStore(path / "checkpoints")

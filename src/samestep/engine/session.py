@@ -10,13 +10,14 @@ from samestep.config.changes import Change, compare_settings
 from samestep.config.schema import Config
 from samestep.engine import checks, resume
 from samestep.engine.assembly import build_state
-from samestep.engine.kernels import kernel_settings
+from samestep.engine.kernels import Switches, kernel_settings
 from samestep.engine.layout import Split
 from samestep.engine.loop import Loop
 from samestep.engine.preparation import has_lazy_weights
 from samestep.engine.recorder import Recorder
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.setup import make_setup
+from samestep.engine.shared_cache import shared_cache
 from samestep.engine.state import RunState
 from samestep.engine.storage import Storage, find_checkpoint, open_storage
 from samestep.engine.stored_run import StoredRun
@@ -113,7 +114,8 @@ class Session:
         self.last_step_taken: int | None = None
         """Set if the run ended on a step that has not been yielded."""
 
-    def steps(self, stop_at: int | None) -> Generator[int, None, None]:
+    def steps(self, stop_at: int | None) -> Generator[int | None, None, None]:
+        """Yields None once the run is loaded, and then the steps."""
         with open_plan(self._plan, self._world, to_write=True) as storage:
             if self._finished_without_checkpoints(storage.folder):
                 return
@@ -124,21 +126,27 @@ class Session:
                 self.live = live
                 return
             recorder = Recorder(setup, storage)
-            with kernel_settings(setup.threads, setup.config, self._world.device):
+            switches = Switches(setup.threads, setup.config, self._world.device)
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(shared_cache(setup.config, self._world))
+                stack.callback(switches.unset)
+                switches.set()
                 checks.check_evaluation(state)
                 with recorder.recording(state.progress, live.events_offset), self._reporting_failure(state, recorder):
                     self._announce(live, recorder, resumed=live.checkpoint_identity is not None)
                     self.live = live
-                    yield from self._loop(state, recorder, stop_at)
+                    yield from self._loop(state, recorder, switches, stop_at)
                     identity = self._world.broadcast(saved.identity if (saved := recorder.last_checkpoint) else None)
                     self.live = LiveRun(state, identity, recorder.events_offset())
 
-    def _loop(self, state: RunState, recorder: Recorder, stop_at: int | None) -> Generator[int, None, None]:
+    def _loop(
+        self, state: RunState, recorder: Recorder, switches: Switches, stop_at: int | None
+    ) -> Generator[int | None, None, None]:
         display, first_step = Display(), state.progress.step
         if self._world.is_first:
             display.open()
         with contextlib.closing(display):
-            loop = Loop(state, recorder, display, self._plan.started)
+            loop = Loop(state, recorder, display, switches, self._plan.started)
             try:
                 self.summary = yield from loop.run(stop_at)
                 self.last_step_taken = state.progress.step if state.progress.step > first_step else None
@@ -149,7 +157,6 @@ class Session:
                     logger.warning("Not every process has left steps() here, so the run is not saved.")
                     self.live = None
                     raise
-                self._world.watchdog.excused = False
                 self.summary = loop.end("the caller of steps()")
         self.was_stopped = loop.stop_reason is not None
         self._say_outcome()
@@ -189,7 +196,9 @@ class Session:
         with self._world.together():
             if self._world.is_first and folder.checkpoints.is_empty() and folder.is_finished():
                 earlier = folder.read_config()
-                changes = compare_settings(earlier, self._plan.config.resolved(earlier).plain())
+                changes = compare_settings(
+                    earlier, self._plan.config.resolved(earlier).plain(), self._plan.job.harmless_options
+                )
                 is_same = not any(change.alters_steps or change.key in ("epochs", "steps") for change in changes)
         return self._report_if_finished(folder, is_same)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from samestep.engine.layout import Layout, Split
 from samestep.parallel import tree
 from samestep.parallel.world import World
 from samestep.randomness import seed_generators
+from samestep.stopwatch import Stopwatch
 from samestep.task import Job, Task
 from samestep.units import RunSize
 
@@ -34,6 +35,7 @@ class Setup:
     size: RunSize
     workers: int
     threads: int
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def task(self) -> Task:

@@ -27,16 +27,17 @@ class SideResults:
 
     def combine(self, world: World, micro_batches: int, exact: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """A collective. Idle processes do not know what there is to add, so the shapes go round first."""
-        shapes = [(name, value.shape, value.dtype) for sums in self._sums.values() for name, value in sums.items()]
-        everyone = world.gather((shapes, on_cpu(self._gathered)))
+        shapes = {(name, v.shape, v.dtype): None for sums in self._sums.values() for name, v in sums.items()}
+        own = [gathered for gathered in self._gathered if gathered]
+        shapes, records = world.fold((shapes, on_cpu(own)), lambda a, b: (a[0] | b[0], a[1] + b[1]))
         like: dict[str, Tensor] = {}
         pieces: dict[str, list[Any]] = {}
         with world.together():
-            for name, shape, dtype in (entry for listed, _ in everyone for entry in listed):
+            for name, shape, dtype in shapes:
                 first = like.setdefault(name, torch.empty(shape, dtype=dtype, device="meta"))
                 if (first.shape, first.dtype) != (shape, dtype):
                     raise InputError(f"sums['{name}'] differs in shape or type between micro-batches. Use 'gather'.")
-            for name, value in (item for _, listed in everyone for gathered in listed for item in gathered.items()):
+            for name, value in (item for gathered in records for item in gathered.items()):
                 pieces.setdefault(name, []).append(value)
             joined = {name: to_device(join_records(values), world.device) for name, values in pieces.items()}
         if not like:

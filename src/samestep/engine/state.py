@@ -33,13 +33,15 @@ class RunState:
     def advance(self) -> None:
         self.progress.step += 1
         self.progress.samples_seen += self.setup.config.batch_size
-        self.tell_task()
+        vars(self.setup.task)["step"] = self.progress.step
+        if self.model.ema is not None:
+            vars(self.model.ema.module)["step"] = self.progress.step
 
     def tell_task(self) -> None:
         # Written past nn.Module, which would make the average a submodule.
         position = {"step": self.progress.step, "_total_steps": self.setup.size.total_steps}
         ema = self.model.ema
-        vars(self.setup.task).update(position, ema=ema and ema.module)
+        vars(self.setup.task).update(position, ema=ema and ema.module, _latest_values=self.progress.latest_values)
         if ema is not None:
             vars(ema.module).update(position)
 

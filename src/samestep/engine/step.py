@@ -1,6 +1,7 @@
 """One step: this process's share of the batch, through every phase."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 
 from samestep.data import loader
@@ -55,13 +56,15 @@ class Stepper:
             yield
 
     def take_step(self) -> None:
-        state, world = self._state, self._setup.world
+        state, world, stopwatch = self._state, self._setup.world, self._setup.stopwatch
         step = state.progress.step
         micro_batches: list[MicroBatch] = []
+        stopwatch.switch("data")
         try:
             micro_batches = self._load(step)
         except Exception as error:
             world.hold_failure(error)
+        stopwatch.switch("compute")
         try:
             if self._has_hook:  # even after a failure, since it decides what is exchanged
                 self._setup.seed(step, "before_step")
@@ -73,7 +76,8 @@ class Stepper:
         if not runners:
             self._agreement.confer()
         if state.model.ema is not None:
-            state.model.ema.update()
+            state.model.ema.update(step + 1)
+        stopwatch.switch("other")
         state.advance()
         self._share_news(step)
         self._ledger.add([record for record in records if record is not None])
@@ -94,9 +98,8 @@ class Stepper:
     def _share_news(self, step: int) -> None:
         media = self._media.take()
         if self._agreement.take_news():
-            everyone = self._setup.world.gather((self._bad_samples, media))
-            self._bad_samples, media = [], first_of_each(items for _, items in everyone)
-            bad = [sample for samples, _ in everyone for sample in samples]
+            bad, self._bad_samples = self._setup.world.fold(self._bad_samples, operator.add), []
+            media = self._setup.world.fold(media, first_of_each)
             self._ledger.note_bad_samples(bad, {"training": self._setup.layout.train_length or 0}, step + 1)
         if media:
             self._recorder.media(media, "train", step)

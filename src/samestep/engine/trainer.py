@@ -8,7 +8,7 @@ import os
 import time
 import weakref
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -60,7 +60,7 @@ class Trainer:
         # Alone, in someone's program, a long pause may be a debugger: end the process only if they asked for that.
         self._always_watch = "timeout" in checked.model_fields_set
         self._session: Session | None = None
-        self._open_steps: weakref.ref[Generator[int, None, None]] | None = None
+        self._open_steps: weakref.ref[Generator[int | None, None, None]] | None = None
 
     @classmethod
     def _for_command(cls, plan: Plan, member: Member) -> "Trainer":
@@ -79,15 +79,19 @@ class Trainer:
         return self._session.summary
 
     def steps(self, *, stop_at: int | None = None) -> Iterator[int]:
-        """Train one step each time it is advanced, and yield the number done. Leaving it early saves the run."""
+        """Train one step each time it is advanced, and yield the number done. Leaving it early saves the run.
+
+        The checkpoint is loaded at once, so that jobs which share a network have all loaded before any goes on.
+        """
         if self._plan.out is None:
             raise InputError("Training needs a folder for its logs and checkpoints: Trainer(job, config, out=DIR).")
         _close(self._open_steps)
         steps = self._steps(stop_at)
         self._open_steps = weakref.ref(steps)
-        return steps
+        next(steps, None)
+        return cast(Iterator[int], steps)
 
-    def _steps(self, stop_at: int | None) -> Generator[int, None, None]:
+    def _steps(self, stop_at: int | None) -> Generator[int | None, None, None]:
         world = self._connect()
         self._session = session = Session(self._plan, world, self._session.live if self._session else None)
         # An iterator that is still open at exit is saved, and its workers ended, while that is still possible.
@@ -140,7 +144,7 @@ class Trainer:
         return world.watchdog.watching(self._plan.config.timeout.seconds)
 
 
-def _close(steps: "weakref.ref[Generator[int, None, None]] | None") -> None:
+def _close(steps: "weakref.ref[Generator[int | None, None, None]] | None") -> None:
     if steps is not None and (generator := steps()) is not None:
         generator.close()
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.errors import InputError
+from samestep.optim.settings import EmaSettings
 
 
 def copy_for_average(task: nn.Module) -> nn.Module:
@@ -29,9 +30,12 @@ def copy_for_average(task: nn.Module) -> nn.Module:
 
 
 class Ema:
-    def __init__(self, task: nn.Module, average: nn.Module, decay: float, own_part: Callable[[Any], Tensor]) -> None:
+    def __init__(
+        self, task: nn.Module, average: nn.Module, settings: EmaSettings, own_part: Callable[[Any], Tensor]
+    ) -> None:
         self.module = average
-        self._decay = decay
+        self._every = settings.every
+        self._decay = settings.decay**settings.every
         twins = zip(average.parameters(), task.parameters(), strict=True)
         self._parameters = [(own_part(mine), own_part(theirs)) for mine, theirs in twins]
         # By owner and name, because code may assign a new tensor to a buffer.
@@ -60,14 +64,21 @@ class Ema:
         return list(pairs.values())
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, steps_done: int) -> None:
+        if steps_done % self._every:
+            return
         for mine, theirs in self._with_extra_state:
             mine.set_extra_state(theirs.get_extra_state())
         averaged: list[tuple[Tensor, Tensor]] = []
         copied: list[tuple[Tensor, Tensor]] = []
         for average, live in self.pairs():
             is_number = live.is_floating_point() or live.is_complex()
-            (averaged if is_number and id(average) not in self._unbounded else copied).append((average, live))
+            if not is_number or id(average) in self._unbounded:
+                copied.append((average, live))
+            elif average.device == live.device:
+                averaged.append((average, live))
+            else:
+                average.lerp_(live.to(average.device), 1 - self._decay)
         if averaged:
             torch._foreach_lerp_([average for average, _ in averaged], [live for _, live in averaged], 1 - self._decay)
         if copied:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.errors import InputError, suggest
+from samestep.optim.accumulation import Accumulator
 from samestep.optim.lamb import Lamb
 from samestep.optim.lars import Lars
 from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings
@@ -83,14 +84,18 @@ class Optimizer:
         sharding: Sharding | None,
     ) -> None:
         self.settings = settings
-        self.is_built_in = settings.name in _BUILT_IN
+        self.accumulator = settings.adaptive_accumulation and Accumulator(parameters, settings.adaptive_accumulation)
+        if self.accumulator and sharding is not None and sharding.norms is not None:
+            raise InputError(f"{key}.adaptive_accumulation needs whole gradients. Use sharding=optimizer, not full.")
+        self.may_draw = settings.name not in _BUILT_IN or self.accumulator is not None
         factory = _find_class(settings.name, key)
         arguments = _arguments(settings, factory, key)
         if sharding is not None and settings.name not in _SHARDABLE:
             raise InputError(f"{key}.name: '{settings.name}' cannot be sharded. These can: {', '.join(_SHARDABLE)}.")
         if settings.name in _FUSABLE and not {"fused", "foreach", "dampening", "differentiable"} & arguments.keys():
             arguments["fused"] = all(map(_can_fuse, parameters.values())) or None
-        self.is_fused = self.is_built_in and bool(arguments.get("fused"))
+        self.is_fused = settings.name in _BUILT_IN and bool(arguments.get("fused"))
+        self.skips_itself = self.is_fused and self.accumulator is None
         members: dict[tuple[float, float | None], list[str]] = {}
         for name, parameter in parameters.items():
             group = groups[name]
@@ -120,14 +125,16 @@ class Optimizer:
     def holds(self, name: str) -> bool:
         return name in self._parameters
 
-    def step(self, lr: float, grad_norm: Tensor, skip: Tensor | None = None) -> None:
+    def step(self, lr: float, grad_norm: Tensor | float, skip: Tensor | None = None) -> None:
         """A fused optimiser can be told on the device to `skip`, so that the host need not know."""
         for group, lr_scale in zip(self._outer.param_groups, self._lr_scales, strict=True):
             group["lr"] = lr * lr_scale
         if self.is_fused and self.settings.momentum:
             self._start_momentum()
         if isinstance(self._inner, Lamb):
-            self._inner.grad_norm = grad_norm
+            self._inner.grad_norm = (
+                torch.as_tensor(grad_norm, dtype=torch.float64) if isinstance(grad_norm, float) else grad_norm
+            )
         if self.is_fused:
             self._inner.found_inf = None if skip is None else skip.float()
         self._outer.step()
@@ -152,12 +159,14 @@ class Optimizer:
             "shared": {key: value for key, value in by_name.items() if not isinstance(key, int)},
             "groups": [{k: v for k, v in group.items() if self._is_learnt(k)} for group in groups],
             "rest": stored,
-        }
+        } | ({"pending": self.accumulator.state_dict()} if self.accumulator else {})
 
     def _is_learnt(self, key: str) -> bool:
         return key not in self._inner.defaults and key not in ("params", "weight_decay")
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
+        if self.accumulator and "pending" in stored:
+            self.accumulator.load_state_dict(stored["pending"])
         state = {
             position: {key: _laid_out_like(parameter, value) for key, value in stored["parameters"][name].items()}
             for position, (name, parameter) in enumerate(self._parameters.items())

@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from samestep.settings import NonNegative, Positive, SettingError, Settings, Share, as_list, written
+from samestep.settings import (
+    NonNegative,
+    Positive,
+    PositiveCount,
+    SettingError,
+    Settings,
+    Share,
+    as_list,
+    switched,
+    written,
+)
 from samestep.units import Interval, Length
 
 Beta = Annotated[Share, Field(lt=1)]
@@ -53,6 +63,11 @@ class GroupSettings(Settings):
     frozen: bool = False
 
 
+class AccumulationSettings(Settings):
+    tensors: PositiveCount = 8
+    max_batches: PositiveCount = 10
+
+
 class OptimizerSettings(Settings):
     name: str = "adamw"
     lr: NonNegative = 1e-3
@@ -66,6 +81,7 @@ class OptimizerSettings(Settings):
     decay_norms_and_biases: bool = True
     clip_norm: Positive | None = None
     groups: list[GroupSettings] = []
+    adaptive_accumulation: Annotated[AccumulationSettings | None, BeforeValidator(switched)] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -131,3 +147,5 @@ class PhaseSettings(Settings):
 
 class EmaSettings(Settings):
     decay: Share = 0.999
+    every: PositiveCount = 1
+    device: Literal["same", "cpu"] = "same"

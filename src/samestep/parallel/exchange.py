@@ -1,6 +1,6 @@
-"""Adding lists of tensors over micro-batches and over processes, in one collective for each data type."""
+"""Adding lists of tensors over micro-batches and over processes, in a few large collectives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ Terms = list[Tensor | None]
 _ALIGNMENT = 64
 # The only number that changes no bit of what it is added to: -0.0 + 0.0 is 0.0.
 _NOTHING = -0.0
+# Smaller buckets start sooner; larger ones pay the network's latency less often.
+BUCKET_BYTES = 16 << 20
 
 
 def add_terms(left: Terms, right: Terms) -> Terms:
@@ -38,6 +40,16 @@ class LocalSum:
         else:
             self._running = terms if self._running is None else add_terms(self._running, terms)
 
+    def take_some(self, positions: Sequence[int]) -> Terms:
+        """Not for an exact sum."""
+        running = self._running
+        if running is None:
+            return [None] * len(positions)
+        taken = [running[position] for position in positions]
+        for position in positions:
+            running[position] = None
+        return taken
+
     def take(self) -> list[Terms]:
         if self._tree is not None:
             parts, self._tree.parts = self._tree.parts, []
@@ -47,25 +59,29 @@ class LocalSum:
 
 
 class _Bucket:
-    """The terms of one data type, side by side in one tensor, with room for some counts after them."""
+    """Terms of one data type, side by side in one tensor, with room for some counts after them."""
 
-    def __init__(self, like: dict[int, Tensor], spare: int, world: World) -> None:
-        offsets, length = {}, 0
-        for position, tensor in like.items():
-            offsets[position] = length
-            length += -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+    def __init__(self, like: Sequence[Tensor], positions: list[int], spare: int, world: World) -> None:
+        self.positions = positions
+        offsets, length = [], 0
+        for position in positions:
+            offsets.append(length)
+            length += -(-like[position].numel() // _ALIGNMENT) * _ALIGNMENT
         padded = -(-(length + spare) // world.size) * world.size
-        self.flat = torch.zeros(padded, dtype=next(iter(like.values())).dtype, device=world.device)
+        self.flat = torch.zeros(padded, dtype=like[positions[0]].dtype, device=world.device)
         self.spare = self.flat[length : length + spare]
-        self.views = {
-            position: self.flat.as_strided(tensor.shape, dense_strides(tensor), offsets[position])
-            for position, tensor in like.items()
-        }
+        self.views = [
+            self.flat.as_strided(like[position].shape, dense_strides(like[position]), offset)
+            for position, offset in zip(positions, offsets, strict=True)
+        ]
 
-    def pack(self, terms: Terms | None) -> None:
+    def own(self, terms: Terms | None) -> Terms:
+        return [None if terms is None else terms[position] for position in self.positions]
+
+    def pack(self, own: Terms) -> None:
         targets, sources = [], []
-        for position, view in self.views.items():
-            if terms is None or (term := terms[position]) is None:
+        for view, term in zip(self.views, own, strict=True):
+            if term is None:
                 view.fill_(_NOTHING)
             else:
                 targets.append(view)
@@ -79,72 +95,124 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
-class Exchange:
-    """Adds terms shaped as `like` over all processes. Host-side counts travel with them."""
+def _full_buckets(like: Sequence[Tensor], count: int) -> Iterator[list[int]]:
+    """From the last of the first `count` terms on, as backward reaches them. What fills no bucket is left over."""
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for position in reversed(range(count)):
+        tensor = like[position]
+        positions, size = filling.pop(tensor.dtype, ([], 0))
+        positions.append(position)
+        if size + tensor.nbytes >= BUCKET_BYTES:
+            yield positions
+        else:
+            filling[tensor.dtype] = (positions, size + tensor.nbytes)
 
-    def __init__(self, world: World, like: Sequence[Tensor], leaves: int, exact: bool, num_counts: int = 0) -> None:
+
+class Exchange:
+    """Adds terms shaped as `like` over all processes. Host-side counts travel with them.
+
+    Of the first `num_early` terms, those that fill `early_buckets` may be sent before the rest is known. Every process
+    makes the same collectives in the same order, whether or not it sends any early.
+    """
+
+    def __init__(
+        self, world: World, like: Sequence[Tensor], leaves: int, exact: bool, num_counts: int = 0, num_early: int = 0
+    ) -> None:
         self._world = world
         self._leaves = leaves
         self._num_terms = len(like)
-        self._spans: list[list[tuple[int, int]]] | None = None
+        self._plan: tree.Plan | None = None
         self._buckets: list[_Bucket] = []
         self._carrier: _Bucket | None = None
+        self._in_flight: list[Callable[[], None]] = []
+        self._present = [False] * len(like)
+        self.early_buckets: list[list[int]] = []
         if world.size == 1:
             return
-        if exact:
-            spans = [tree.spans(tree.share(leaves, rank, world.size), leaves) for rank in range(world.size)]
-            if sum(map(len, spans)) > 2:  # a sum of two has no order, so the faster all-reduce gives the same bits
-                self._spans = spans
-        dtypes = list(dict.fromkeys(tensor.dtype for tensor in like))
+        # A sum of two has no order, so the faster all-reduce gives the same bits.
+        if exact and sum((plan := tree.Plan(leaves, world.size)).parts_from) > 2:
+            self._plan = plan
+            self._rounds = [
+                [side if isinstance(side, slice) else torch.tensor(side, device=world.device) for side in pair]
+                for pair in plan.rounds
+            ]
+        else:
+            self.early_buckets = list(_full_buckets(like, num_early))
+        self._buckets = [_Bucket(like, positions, 0, world) for positions in self.early_buckets]
+        rest = sorted(set(range(len(like))).difference(*self.early_buckets))
+        dtypes = list(dict.fromkeys(like[position].dtype for position in rest))
         # On an accelerator the counts go apart, between the hosts: reading them back would wait for the device.
-        rides = world.reads_freely and self._spans is None
+        rides = world.reads_freely and self._plan is None
         carrier = next((dtype for dtype in dtypes if dtype in (torch.float32, torch.float64) and rides), None)
         for dtype in dtypes:
-            members = {position: tensor for position, tensor in enumerate(like) if tensor.dtype == dtype}
-            self._buckets.append(_Bucket(members, len(like) + num_counts if dtype == carrier else 0, world))
+            members = [position for position in rest if like[position].dtype == dtype]
+            self._buckets.append(_Bucket(like, members, len(like) + 1 + num_counts if dtype == carrier else 0, world))
             if dtype == carrier:
-                self._carrier = self._buckets[-1]
+                self._carrier, self._carried = self._buckets[-1], self._buckets[-1].spare.numpy()
 
     def nothing(self, own: range) -> list[Terms]:
         """The parts of a process that has failed, and takes part only to say so."""
-        return [[None] * self._num_terms for _ in (tree.spans(own, self._leaves) if self._spans else ())]
+        return [[None] * self._num_terms for _ in (tree.spans(own, self._leaves) if self._plan else ())]
+
+    def send_early(self, own: Terms) -> None:
+        """This process's whole sum of the terms of the next early bucket."""
+        bucket = self._buckets[len(self._in_flight)]
+        for position, term in zip(bucket.positions, own, strict=True):
+            self._present[position] = term is not None
+        bucket.pack(own)
+        self._in_flight.append(self._world.all_reduce_later(bucket.flat))
 
     def sum(self, parts: list[Terms], counts: list[int]) -> tuple[Terms, list[int]]:
         """`parts` is what this process's `LocalSum` holds. The result is valid until the next call."""
         if self._world.size == 1:
             return (parts[0] if parts else [None] * self._num_terms), counts
-        present = [0] * self._num_terms
+        present, self._present = self._present, [False] * self._num_terms
         for terms in parts:
             present = [seen or term is not None for seen, term in zip(present, terms, strict=True)]
-        counts = [*present, *counts]
-        for bucket in self._buckets:
-            if self._spans is not None:
-                self._sum_along_tree(bucket, parts, self._spans)
+        first, sent = parts[0] if parts else None, len(self._in_flight)
+        is_late = any(term is not None for bucket in self._buckets[:sent] for term in bucket.own(first))
+        counts = [*present, is_late, *counts]
+        for bucket in self._buckets[sent:]:
+            if self._plan is not None:
+                self._sum_along_tree(bucket, parts, self._plan)
                 continue
-            bucket.pack(parts[0] if parts else None)
+            bucket.pack(bucket.own(first))
             if bucket is self._carrier:
-                bucket.spare.numpy()[:] = counts
-            self._world.all_reduce(bucket.flat)
-        counts = self._world.add_counts(counts) if self._carrier is None else self._carrier.spare.tolist()
+                self._carried[:] = counts
+            self._in_flight.append(self._world.all_reduce_later(bucket.flat))
+        while self._in_flight:
+            self._in_flight.pop(0)()
+        counts = self._world.add_counts(counts) if self._carrier is None else self._carried.tolist()
+        if counts[self._num_terms]:
+            self._add_late_terms(first, sent)
         total: Terms = [None] * self._num_terms
         for bucket in self._buckets:
-            for position, view in bucket.views.items():
+            for position, view in zip(bucket.positions, bucket.views, strict=True):
                 if counts[position]:
                     total[position] = view
-        return total, counts[self._num_terms :]
+        return total, counts[self._num_terms + 1 :]
 
-    def _sum_along_tree(self, bucket: _Bucket, parts: list[Terms], spans: list[list[tuple[int, int]]]) -> None:
+    def _add_late_terms(self, terms: Terms | None, sent: int) -> None:
+        """Re-entrant checkpointing can add to a gradient that seemed complete, and has been sent."""
+        for number, bucket in enumerate(self._buckets[: len(self.early_buckets)]):
+            earlier = bucket.flat.clone()
+            bucket.pack(bucket.own(terms if number < sent else None))
+            self._world.all_reduce(bucket.flat)
+            bucket.flat += earlier
+
+    def _sum_along_tree(self, bucket: _Bucket, parts: list[Terms], plan: tree.Plan) -> None:
         """Each process gets one slice of every part, finishes the tree for that slice, and shares the result."""
         slices = bucket.flat.view(self._world.size, -1)
         if len(parts) == 1:
-            bucket.pack(parts[0])
+            bucket.pack(bucket.own(parts[0]))
             outgoing = slices
         else:
             by_receiver = slices.new_empty(self._world.size, len(parts), slices.shape[1])
             for number, terms in enumerate(parts):
-                bucket.pack(terms)
+                bucket.pack(bucket.own(terms))
                 by_receiver[:, number] = slices
             outgoing = by_receiver.flatten(0, 1)
-        incoming = self._world.all_to_all(outgoing, rows_from=[len(own) for own in spans])
-        nodes = (tree.Part(*span, row) for span, row in zip((s for own in spans for s in own), incoming, strict=True))
-        self._world.all_gather(slices, tree.finish(nodes, self._leaves, Tensor.add_))
+        rows = self._world.all_to_all(outgoing, rows_from=plan.parts_from)
+        for left, right in self._rounds:
+            rows[left] += rows[right]
+        self._world.all_gather(slices, rows[0])

@@ -49,13 +49,12 @@ class TreeSum(Generic[T]):
         return True
 
 
-def finish(parts: Iterable[Part[T]], leaves: int, join: Callable[[T, T], T]) -> T:
-    """Join the parts of all processes, given in order."""
+def merge(parts: Iterable[Part[T]], leaves: int, join: Callable[[T, T], T]) -> list[Part[T]]:
+    """Join the parts of neighbouring processes, given in order, as far as the tree allows."""
     tree = TreeSum(leaves, join)
     for start, stop, value in parts:
         tree.add(start, value, stop)
-    (root,) = tree.parts
-    return root.value
+    return tree.parts
 
 
 def spans(own: range, leaves: int) -> list[tuple[int, int]]:
@@ -64,3 +63,33 @@ def spans(own: range, leaves: int) -> list[tuple[int, int]]:
     for leaf in own:
         tree.add(leaf, None)
     return [(part.start, part.stop) for part in tree.parts]
+
+
+class Plan:
+    """How the parts of all processes, numbered in order, are joined into the first of them.
+
+    Each round joins all the siblings of one depth, so there are only logarithmically many.
+    """
+
+    def __init__(self, leaves: int, processes: int) -> None:
+        owned = [spans(share(leaves, rank, processes), leaves) for rank in range(processes)]
+        self.parts_from = [len(own) for own in owned]
+        joins: dict[int, list[tuple[int, int]]] = {}
+
+        def join(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
+            height = max(left[1], right[1]) + 1
+            joins.setdefault(height, []).append((left[0], right[0]))
+            return left[0], height
+
+        parts = (span for own in owned for span in own)
+        merge((Part(*span, (number, 0)) for number, span in enumerate(parts)), leaves, join)
+        self.rounds = [
+            (_as_index([left for left, _ in pairs]), _as_index([right for _, right in pairs]))
+            for _, pairs in sorted(joins.items())
+        ]
+
+
+def _as_index(numbers: list[int]) -> slice | list[int]:
+    """A slice where there is one, as that needs no copy."""
+    evenly = range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0] if numbers[1:] else 1)
+    return slice(evenly.start, evenly.stop, evenly.step) if list(evenly) == numbers else numbers

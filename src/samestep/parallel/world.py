@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import datetime
 import functools
+import json
+import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -23,6 +25,8 @@ T = TypeVar("T")
 _NO_TIMEOUT = datetime.timedelta(days=20)
 _JOINING_SECONDS = 600
 _BROADCAST_BYTES = 64 << 20
+_FIRST_MESSAGE_BYTES = 2048
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older releases
 
 
 def told_elsewhere(error: BaseException) -> bool:
@@ -112,6 +116,11 @@ class World:
     def all_reduce(self, tensor: Tensor, group: Any = None) -> None:
         self._collective(dist.all_reduce, _as_real(tensor), group=group or self._device_group)
 
+    def all_reduce_later(self, tensor: Tensor) -> Callable[[], None]:
+        """Start adding; the function returned waits for the end."""
+        work = self._collective(dist.all_reduce, _as_real(tensor), group=self._device_group, async_op=True)
+        return functools.partial(self._collective, work.wait)
+
     def reduce_scatter(self, own_part: Tensor, whole: Tensor) -> None:
         self._collective(dist.reduce_scatter, own_part, list(whole.view(self.size, -1)), group=self._device_group)
 
@@ -125,7 +134,7 @@ class World:
         return incoming
 
     def all_gather(self, rows: Tensor, own_row: Tensor) -> None:
-        self._collective(dist.all_gather, list(_as_real(rows)), _as_real(own_row), group=self._device_group)
+        self._collective(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten(), group=self._device_group)
 
     def add_counts(self, counts: Sequence[int]) -> list[int]:
         return self.add_counts_later(counts)()
@@ -150,11 +159,42 @@ class World:
             self._collective(dist.all_gather_object, values, value, group=self._host_group)
         return values
 
+    def fold(self, value: T, join: Callable[[T, T], T]) -> T:
+        """All values joined in rank order, on every process. Unlike `gather`, it takes each a logarithmic number of
+        messages. `join` must not fail, and how its calls are grouped must not matter."""
+        distance = 1
+        while distance < self.size and not self.rank & distance:
+            if (source := self.rank + distance) < self.size:
+                value = join(value, self._receive(functools.partial(dist.recv, src=source)))
+            distance *= 2
+        if not self.is_first:
+            self._send(value, functools.partial(dist.send, dst=self.rank - distance))
+        return self.broadcast(value)
+
     def broadcast(self, value: T, source: int = 0) -> T:
-        box = [value]
+        if self.size > 1 and self.rank != source:
+            return self._receive(functools.partial(dist.broadcast, src=source))
         if self.size > 1:
-            self._collective(dist.broadcast_object_list, box, src=source, group=self._host_group)
-        return box[0]
+            self._send(value, functools.partial(dist.broadcast, src=source))
+        return value
+
+    def _send(self, value: Any, operation: Callable[..., Any]) -> None:
+        """A small object takes one message, which starts with its length. Only this job's own ranks read it."""
+        content = pickle.dumps(value)
+        message = bytearray((len(content).to_bytes(8) + content).ljust(_FIRST_MESSAGE_BYTES))
+        whole = torch.frombuffer(message, dtype=torch.uint8)
+        for piece in filter(len, whole.tensor_split([_FIRST_MESSAGE_BYTES])):
+            self._collective(operation, piece, group=self._host_group)
+
+    def _receive(self, operation: Callable[..., Any]) -> Any:
+        def take(length: int) -> bytearray:
+            piece = bytearray(max(length, 0))
+            if piece:
+                self._collective(operation, torch.frombuffer(piece, dtype=torch.uint8), group=self._host_group)
+            return piece
+
+        first = take(_FIRST_MESSAGE_BYTES)
+        return pickle.loads(first[8:] + take(8 + int.from_bytes(first[:8]) - len(first)))
 
     def broadcast_tensors(self, tensors: Sequence[Tensor], source: int = 0) -> None:
         """Overwrite these tensors with those of `source`, bit for bit. They are all on the CPU or all on the device."""
@@ -181,6 +221,15 @@ class World:
         self._collective(dist.broadcast, flat, source, group=self._host_group if flat.is_cpu else self._device_group)
         if self.rank != source:
             torch._foreach_copy_(tensors, views)
+
+    def from_first_on_host(self, key: str, value: Any) -> Any:
+        """A collective. The plain value of the process that gives one under this key, or None if none does."""
+        if self._store is None:
+            return value
+        if value is not None:
+            self._store.set(key, json.dumps(value))
+        self.add_counts([0])
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
     def all_arrive(self, occasion: str, seconds: float) -> bool:
         """Whether every process gets here in time. For places that some may never reach; all get the same answer."""
