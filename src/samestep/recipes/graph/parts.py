@@ -138,10 +138,11 @@ class Evaluator(Part):
 class Dataset:
     """A map-style data set whose samples are dicts. They are the state with which each step starts.
 
-    The graph fills in the constructor's parameters `data` (this set's folder), `training` and `train_data`, where it
-    has them. A sample's entry `counters` is no state but a dict for the log: the mean of each number, and the count of
-    distinct values so far of each text. A tensor `x` that comes with a number `x_lengths` is padded with zeros along
-    its last dimension. Optional methods: `length(index)`, for sorting a batch; `collate(samples)`.
+    The graph fills in the constructor's parameters `data` (this set's folder), `training`, `train_data` and
+    `hold_out` (whether both sets are to be cut from one folder), where it has them. A sample's entry `counters` is no
+    state but a dict for the log: so far, the mean of each number and the count of distinct values of each text.
+    A tensor `x` that comes with a number `x_lengths` is padded with zeros along its last dimension.
+    Optional methods: `length(index)`, for sorting a batch, and `collate(samples)`.
     """
 
     gives: Sequence[str] = ()

@@ -1,0 +1,122 @@
+"""What can be known to be wrong with a graph before anything is built."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import combinations
+
+from torch import nn
+
+import samestep
+from samestep.recipes.graph.checking import hint
+from samestep.recipes.graph.plan import Node, PhasePlan, Plan
+from samestep.recipes.graph.program import Turn, evaluation_turns, training_turns
+
+# Of two neighbouring beats of a reader, a writer on another beat misses one. The rest is margin for `requires`.
+_BEATS_TRIED = 6
+
+
+def check_networks(plan: Plan) -> None:
+    for name, network in plan.networks.items():
+        if name in plan.with_wrapped(network.blueprint.used_networks):
+            raise samestep.InputError("it wraps itself, directly or through others.", key=network.blueprint.key)
+        if network.entry.frozen and network.entry.after:
+            raise samestep.InputError(
+                "it is frozen, so it never starts to train.", key=f"{network.blueprint.key}.after"
+            )
+    if not any(phase.trains for phase in plan.phases):
+        raise samestep.InputError("the graph needs a phase with a loss that trains a network.", key="options.phases")
+    for phase in plan.phases:
+        called = plan.with_wrapped([name for node in phase.nodes for name in node.blueprint.used_networks])
+        for name in phase.trains:
+            if not set(called) & set(plan.with_wrapped([name])):
+                raise samestep.InputError(
+                    f"it trains '{name}', but none of its injectors or losses uses that network, and what earlier "
+                    "phases computed arrives without gradients. Call the network in this phase.",
+                    key=phase.key,
+                )
+
+
+def check_trainable(plan: Plan, networks: Mapping[str, nn.Module]) -> None:
+    """A network that should learn and has no optimiser would stay at its random start, unnoticed."""
+    settled = [name for name, network in plan.networks.items() if network.entry.frozen]
+    for phase in plan.phases:
+        settled += phase.trains
+        if phase.trains and not any(p.requires_grad for name in phase.trains for p in networks[name].parameters()):
+            raise samestep.InputError(f"'{phase.trains[0]}' has no parameter to train.", key=phase.key)
+    served = {parameter for name in settled for parameter in networks[name].parameters()}
+    for name, network in networks.items():
+        if any(parameter.requires_grad and parameter not in served for parameter in network.parameters()):
+            raise samestep.InputError(
+                "no phase trains this network, so it has no optimiser. Name it under a phase's 'trains', "
+                "or give it 'frozen: true'.",
+                key=plan.networks[name].blueprint.key,
+            )
+
+
+def check_names(plan: Plan, train: Collection[str], val: Collection[str] | None) -> None:
+    """`train` and `val` are the names that the data sets give."""
+    _check_defined(plan, {*train, *(val or ())})
+    _check_unique(plan, train, val or ())
+    for step in _telling_steps(plan):
+        _check_turns(training_turns(plan, step, train), train, f"at step {step}")
+        if val is not None:
+            _check_turns(evaluation_turns(plan, step, val), val, f"in an evaluation after step {step}")
+
+
+def _check_defined(plan: Plan, batch: Collection[str]) -> None:
+    writers = {name: node for node in plan.nodes() for name in node.outputs.names}
+    known = set(batch)
+
+    def check(names: Sequence[str], key: str) -> None:
+        for name in names:
+            if name not in known:
+                late = f"It comes later, from {writers[name].key}." if name in writers else hint(name, sorted(known))
+                raise samestep.InputError(f"nothing has produced '{name}' at this point. {late}", key=key)
+
+    for phase in plan.phases:
+        check(phase.entry.requires, f"{phase.key}.requires")
+        for node in phase.nodes:
+            check(node.inputs.names, node.inputs.key)
+            known.update(node.outputs.names)
+    for node in (*plan.evaluators, *plan.pictures):
+        check(node.inputs.names, node.inputs.key)
+
+
+def _check_unique(plan: Plan, train: Collection[str], val: Collection[str]) -> None:
+    """A name may have several writers if they never meet: one for training and one for evaluation, or one by one."""
+    writes = [(phase, node, name) for phase in plan.phases for node in phase.nodes for name in node.outputs.names]
+    for _, node, name in writes:
+        if (name in train and node.entry.only != "eval") or (name in val and node.entry.only != "train"):
+            raise samestep.InputError(f"'{name}' is defined twice: the data set gives it too.", key=node.outputs.key)
+    for (phase, node, name), (later_phase, later, later_name) in combinations(writes, 2):
+        if name == later_name and _meet((phase, node), (later_phase, later)):
+            raise samestep.InputError(f"'{name}' is defined twice: {node.key} gives it too.", key=later.outputs.key)
+
+
+def _meet(*writers: tuple[PhasePlan, Node]) -> bool:
+    windows = [item.entry for writer in writers for item in writer]
+    start = max(window.after for window in windows)
+    return all(window.covers(start) for window in windows) and {n.entry.only for _, n in writers} != {"train", "eval"}
+
+
+def _telling_steps(plan: Plan) -> Iterator[int]:
+    """The first few beats of everything, after each point at which something begins or ends."""
+    timed = [item.entry for phase in plan.phases for item in (phase, *phase.nodes)]
+    starts = {0, *(entry.after for entry in timed), *(network.entry.after for network in plan.networks.values())}
+    starts.update(entry.before + 1 for entry in timed if entry.before is not None)
+    periods = {math.lcm(phase.entry.every, node.entry.every) for phase in plan.phases for node in phase.nodes} | {1}
+    steps = {start + -start % n + n * beat for start in starts for n in periods for beat in range(_BEATS_TRIED)}
+    yield from sorted(steps)
+
+
+def _check_turns(turns: Sequence[Turn], batch: Collection[str], when: str) -> None:
+    known = set(batch)
+    for node in (node for turn in turns for node in turn.nodes):
+        for name in node.inputs.names:
+            if name not in known:
+                raise samestep.InputError(
+                    f"nothing has produced '{name}' {when}, when this runs. Give this and its source the same "
+                    "'after', 'before', 'every' and 'only', or list the name under the phase's 'requires'.",
+                    key=node.inputs.key,
+                )
+        known.update(node.outputs.names)

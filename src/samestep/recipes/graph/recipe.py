@@ -1,0 +1,79 @@
+"""The recipe's options, put together into a job."""
+
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+import samestep
+from samestep.recipes.graph import checks, entries
+from samestep.recipes.graph.data import Samples, collate, read_datasets
+from samestep.recipes.graph.networks import Networks, load_pretrained
+from samestep.recipes.graph.plan import Plan, read_plan
+from samestep.recipes.graph.task import make_graph
+
+logger = logging.getLogger(__name__)
+
+
+def build(
+    data: Path | None = None,
+    val_data: Path | dict[str, Path] | None = None,
+    vars: dict[str, Any] | None = None,
+    dataset: Any = None,
+    val_dataset: Any = None,
+    sort_by_length: bool = False,
+    trim: bool = False,
+    networks: dict[str, Any] | None = None,
+    phases: dict[str, Any] | None = None,
+    evaluators: dict[str, Any] | None = None,
+    val_losses: bool | None = None,
+    pictures: dict[str, Any] | None = None,
+    pictures_every: Annotated[int, Field(ge=1)] | None = None,
+    predict: Any = None,
+) -> samestep.Job:
+    """The job that a graph describes. docs/graph.md explains each option."""
+    options = entries.with_variables(locals())
+    # From the cheapest check to the dearest work: keys, then the data's names, then the networks.
+    plan = read_plan(options)
+    checks.check_networks(plan)
+    train_plan, val_plans = read_datasets(options)
+    train = train_plan.make()
+    val = {name: val_plan.make() for name, val_plan in val_plans.items()}
+    for names in [samples.names for samples in val.values()] or [None]:
+        checks.check_names(plan, train.names, names)
+    if trim and not any(f"{name}_lengths" in train.names for name in train.names):
+        raise samestep.InputError("the data set gives no pair of 'x' and 'x_lengths' to trim by.", key="options.trim")
+    if plan.evaluators and not val:
+        logger.warning("There is no validation set, so the evaluators never run. Give options.val_data.")
+    sort_key = _length_in(train) if sort_by_length else None
+
+    made = Networks(plan.networks)
+    graph = make_graph(plan, made, counters=train.has_counters)
+    checks.check_trainable(plan, made.built)
+    return samestep.Job(
+        graph,
+        train=train,
+        val=val.get("", val or None),
+        collate=functools.partial(collate, trim=trim),
+        # Mappings are compared without their order, which here decides the result.
+        metadata={"order": [f"{phase.name}.{node.name}" for phase in plan.phases for node in phase.nodes]},
+        harmless_options=["pictures", "pictures_every", "predict", *(f"networks.{n}.weights" for n in plan.networks)],
+        sort_key=sort_key,
+        initialize=functools.partial(_load_weights, plan, made),
+    )
+
+
+def _length_in(samples: Samples) -> Callable[[int], Any]:
+    if not callable(length := getattr(samples.dataset, "length", None)):
+        raise samestep.InputError("the data set needs a method length(index) for this.", key="options.sort_by_length")
+    return length
+
+
+def _load_weights(plan: Plan, networks: Networks) -> None:
+    # A wrapper first, so that the file of a network inside it has the last word.
+    for name in reversed(networks.built):
+        if (weights := plan.networks[name].entry.weights) is not None:
+            load_pretrained(name, networks(name), weights)

@@ -1,0 +1,91 @@
+"""`samestep predict` and `samestep export` for a graph. Only the networks that they need are built."""
+
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import nn
+
+import samestep
+from samestep.recipes.common.serving import Exports, Predictor, SavedModel, Traceable
+from samestep.recipes.graph import entries, registry
+from samestep.recipes.graph.blueprint import read_blueprint
+from samestep.recipes.graph.checking import hint
+from samestep.recipes.graph.networks import Networks, under
+from samestep.recipes.graph.parts import Network
+from samestep.recipes.graph.plan import NetworkPlan, read_networks
+
+Shape = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)]
+
+
+def predictor(model: SavedModel, **keys: Any) -> Predictor:
+    """The part that `options.predict` names. `keys` replace its own."""
+    options = entries.with_variables(model.options)
+    given = entries.as_mapping(options.get("predict") or {}, "options.predict")
+    given = given | keys if keys.get("type", given.get("type")) == given.get("type") else keys
+    if "type" not in given:
+        raise samestep.InputError(
+            "This graph does not say how to predict: its config has no options.predict. Give that entry's keys here, "
+            f"such as type=NAME network=NAME. The types are {', '.join(registry.catalog()['predictors'])} "
+            "and your own file.py:name."
+        )
+    plans = read_networks(options["networks"])
+    made = read_blueprint("predictors", given, "options.predict", plans).make(_Saved(plans, model))
+    if not isinstance(made, Predictor):
+        text = f"it must subclass samestep.recipes.common.serving.Predictor; {type(made).__name__} does not."
+        raise samestep.InputError(text, key="options.predict.type")
+    return made
+
+
+def exports(
+    model: SavedModel, network: str | None = None, layout: str | None = None, example: Shape | None = None
+) -> Exports:
+    """One network: the one that predicts, or else the first that is not frozen. `example` is an input's shape."""
+    options = entries.with_variables(model.options)
+    plans = read_networks(options["networks"])
+    name = network or _chief(plans, options.get("predict"))
+    if name not in plans:
+        raise samestep.InputError(f"network: the graph has no '{name}'. {hint(name, plans)}")
+    module, weights = _Saved(plans, model)(name), under(name, model.weights)
+    if isinstance(module, Network):
+        weights = module.export_weights(weights, layout)
+    elif layout is not None:
+        raise samestep.InputError(f"layout: '{name}' has only one layout of keys. Leave it out.")
+    return Exports(weights, functools.partial(_traceable, name, module, example))
+
+
+def _chief(plans: Mapping[str, NetworkPlan], predict: Any) -> str:
+    learners = [name for name, plan in plans.items() if not plan.entry.frozen]
+    named = [value for value in predict.values() if value in learners] if isinstance(predict, Mapping) else []
+    return (named or learners)[0]
+
+
+def _traceable(name: str, module: nn.Module, example: list[int] | None) -> Traceable:
+    if example is not None:
+        # Exporters take a size of 1 for a constant.
+        inputs = torch.zeros(max(example[0], 2), *example[1:], device=next(module.parameters()).device)
+        return Traceable(module, {"input": inputs}, {"input": {0: "batch"}}, ["output"])
+    if not isinstance(module, Network) or (traceable := module.traceable()) is None:
+        raise samestep.InputError(f"For ONNX, give the shape of an input of '{name}', such as example=[1,3,64,64].")
+    return traceable
+
+
+class _Saved(Networks):
+    """With the run's weights, on the device, in evaluation mode."""
+
+    def __init__(self, plans: Mapping[str, NetworkPlan], model: SavedModel) -> None:
+        super().__init__(plans, filled_later=True)
+        self._model = model
+
+    def __call__(self, name: str) -> nn.Module:
+        if name not in self.built:
+            network = super().__call__(name)
+            try:
+                network.load_state_dict(under(name, self._model.weights))
+            except RuntimeError as error:
+                text = f"The run's weights do not fit '{name}'. Has its code changed? {error!s:.600}"
+                raise samestep.InputError(text) from None
+            network.to(self._model.device).eval()
+        return self.built[name]
