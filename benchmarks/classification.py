@@ -19,7 +19,7 @@ import psutil
 import torch
 from ruamel.yaml import YAML
 
-from samestep.recipes.classification.downloads import from_hub
+from samestep.recipes.common.downloads import from_hub
 
 LOG_EVERY = 5
 COLUMNS = {

@@ -61,6 +61,6 @@ def _socket_timeout() -> Iterator[None]:
 def _unavailable(what: str, error: Exception) -> samestep.InputError:
     cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return samestep.InputError(
-        f"options.pretrained: cannot download {what}: {cause}\n"
-        "Fetch the file elsewhere and name it in options.weights, or set options.pretrained=false."
+        f"Cannot download {what}: {cause}\n"
+        "Fetch the file elsewhere and name it in the option `weights`, or set the option `pretrained` to false."
     )
