@@ -1,0 +1,1 @@
+"""Super-resolution with pixel, perceptual and adversarial losses."""
