@@ -1,0 +1,22 @@
+"""Batches of clips that differ in length. Time is the last axis, and `lengths` may be left out if all are whole."""
+
+import torch
+from torch import Tensor
+
+NO_CODE = -1
+"""Stands in a tensor of codes for padding, and for a round of the music quantiser that was discarded."""
+
+
+def unpadded(batch: Tensor, lengths: Tensor | None) -> Tensor:
+    """Clips × time: true where there is no padding."""
+    if lengths is None:
+        return batch.new_ones(len(batch), batch.shape[-1], dtype=torch.bool)
+    return torch.arange(batch.shape[-1], device=batch.device) < lengths[:, None]
+
+
+def clip_mean(values: Tensor, real: Tensor) -> Tensor:
+    """The mean over the clips of each one's mean over its real frames, for values of ... × clips × time.
+
+    Micro-batches count by their clips, so this makes a step's loss the same however the batch is sorted and cut.
+    """
+    return (torch.where(real, values.float(), 0).sum(-1) / real.sum(-1).clamp(min=1)).mean(-1)

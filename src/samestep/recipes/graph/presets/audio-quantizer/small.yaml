@@ -1,0 +1,34 @@
+# A narrow speech VAE with 256 codes, for about two minutes of one CPU core.
+recipe: graph
+options:
+  data: null  # a folder of audio files
+  val_data: null  # without it, a share of the files is held out
+  vars: {sample_rate: 22050, bands: 80}
+  dataset: {type: audio_folder, sample_rate: $sample_rate, crop: 16128, val_share: 0.1}  # 64 frames
+  val_dataset: {}
+  sort_by_length: true
+  trim: true
+  networks:
+    log_mel: {type: log_mel, sample_rate: $sample_rate, bands: $bands, max_frequency: 8000, rescale: true}
+    vae: {type: speech_vae, bands: $bands, width: 64, blocks: 1, codes: 256, code_width: 16, decay: 0.95, weights: null}
+  phases:
+    vae:
+      injectors:
+        mel: {network: log_mel, in: [audio, audio_lengths], out: [mel, mel_lengths]}
+        coded: {network: vae, in: [mel, mel_lengths], out: [reconstruction, codes, commitment]}
+      losses:
+        mse: {type: mel_mse, in: [reconstruction, mel, mel_lengths]}
+        commitment: {type: direct, in: commitment, weight: 0.25}
+  evaluators:
+    error: {type: mel_error, in: [reconstruction, mel, mel_lengths]}
+    use: {type: code_use, network: vae, in: codes}
+  pictures:
+    mels: {type: mel, in: [mel, reconstruction, mel_lengths]}
+  predict: {type: audio_codes, network: vae, mel: log_mel}
+steps: 2000  # not epochs: a small folder gets enough updates, and a large one takes no longer
+batch_size: 32
+micro_batch_size: 16
+optimizer: {name: adamw, lr: 2e-3, weight_decay: 0.01, clip_norm: 1}
+schedule: {name: cosine, warmup: 5%}
+eval: {every: 25%, monitor: mse, mode: min}
+log: {every: 50 steps}
