@@ -68,7 +68,7 @@ def _active_turns(plan: Plan, step: int, batch: Collection[str], mode: str) -> l
 
 def _is_active(node: Node, step: int, mode: str) -> bool:
     entry = node.entry
-    is_weightless = node.kind == "losses" and entry.weight == 0 and not node.outputs.picks
+    is_weightless = node.kind == "losses" and entry.weight_at(step) == 0 and not node.outputs.picks
     on_beat = mode == "eval" or step % entry.every == 0
     return entry.only in (None, mode) and entry.covers(step) and on_beat and not is_weightless
 

@@ -13,8 +13,9 @@ from samestep.recipes.graph import program
 from samestep.recipes.graph.cast import Onlookers, make_actor, parts_in
 from samestep.recipes.graph.counters import Counters
 from samestep.recipes.graph.data import COUNTERS
+from samestep.recipes.graph.evaluation import batch_results, summary_of
 from samestep.recipes.graph.networks import Networks, in_evaluation_mode
-from samestep.recipes.graph.parts import Evaluator, Part
+from samestep.recipes.graph.parts import Part
 from samestep.recipes.graph.plan import Node, PhasePlan, Plan
 from samestep.recipes.graph.running import Actor, Outcome, as_scalars, run_turn
 from samestep.recipes.graph.scene import Scene, tell_step
@@ -47,11 +48,13 @@ class Graph(samestep.Task):
         }
         # The same networks must be the same module, for their phases to share an optimiser.
         self._trained = {frozenset(phase.trains): self._as_module(phase) for phase in plan.phases}
-        self._waiting = {
-            name: [parameter for parameter in networks(name).parameters() if parameter.requires_grad]
-            for name, network in plan.networks.items()
-            if network.entry.after
-        }
+        # The step at which each parameter begins to train. For one that a wrapper shares, the later holds.
+        self._waiting = [
+            (f"{name}.{path}", network.entry.after)
+            for name, network in sorted(plan.networks.items(), key=lambda item: item[1].entry.after)
+            for path, parameter in networks(name).named_parameters()
+            if network.entry.after and parameter.requires_grad
+        ]
         self._learners: dict[str, dict[nn.Module, None]] = {}
         self.train()
 
@@ -89,10 +92,8 @@ class Graph(samestep.Task):
             yield samestep.Phase(phase.name, module, loss, after=entry.after, before=entry.before, every=entry.every)
 
     def before_step(self) -> None:
-        # The latest has the last word, so that a wrapper does not wake a network inside it too soon.
-        for name in sorted(self._waiting, key=lambda name: self._plan.networks[name].entry.after):
-            for parameter in self._waiting[name]:
-                parameter.requires_grad = self.step >= self._plan.networks[name].entry.after
+        for path, after in self._waiting:
+            self.get_parameter(path).requires_grad = self.step >= after
         tell_step([*self._homes, *self._onlookers.parts], self)
         with self._training_scene().playing() as scene:
             for part in self._homes:
@@ -154,32 +155,11 @@ class Graph(samestep.Task):
         tell_step([*self._homes, *self._onlookers.parts], self)
         step = max(self.step - 1, 0)  # the last one taken
         scene, state = Scene(self, pictures_due=True), dict(batch)
-        results: dict[str, Any] = {}
-        outcomes = []
-        for turn in program.evaluation_turns(self._plan, step, batch):
-            outcome = self._run(turn, state, scene, step)
-            if self._plan.val_losses and outcome.total is not None:
-                outcome.values["loss"] = _weighted(outcome.total, outcome.weight)
-                outcomes.append(outcome)
-            prefix = f"{turn.phase.name}/" if turn.phase and len(self._plan.phases) > 1 else ""
-            results |= {prefix + name: value for name, value in outcome.values.items()} | outcome.results
-        if not outcomes:
-            return results
-        return {"loss": _weighted(sum(outcome.total for outcome in outcomes), outcomes[0].weight)} | results
+        turns = program.evaluation_turns(self._plan, step, batch)
+        return batch_results(self._plan, [(turn, self._run(turn, state, scene, step)) for turn in turns])
 
     def summarize(self, totals: dict[str, Any]) -> dict[str, Any]:
-        summary, owned = dict(totals), {}
-        for node in self._plan.evaluators:
-            owned[node] = {key.partition(":")[2]: summary.pop(key) for key in totals if key.startswith(f"{node.name}:")}
-        for node, results in owned.items():
-            evaluator, scene = self._onlookers.actors[node.key].call, Scene(self, pictures_due=True)
-            scene.running = node.name
-            with scene.playing():
-                results = dict(evaluator.summarize(results)) if isinstance(evaluator, Evaluator) else results
-            # A second evaluator of one type would overwrite the first.
-            prefix = f"{node.name}/" if summary.keys() & results.keys() else ""
-            summary |= {prefix + name: value for name, value in results.items()} | scene.take_values()
-        return summary
+        return summary_of(self._plan, totals, self._onlookers.actors, Scene(self, pictures_due=True))
 
 
 class GraphWithUpdates(Graph):
@@ -210,7 +190,3 @@ def _put(holder: nn.Module, path: tuple[str, ...], module: Any) -> None:
     for name in path[:-1]:
         holder = holder._modules.setdefault(name, nn.Module())  # type: ignore[assignment]
     holder._modules[path[-1]] = module
-
-
-def _weighted(value: Any, weight: Any) -> Any:
-    return value if weight is None else samestep.Mean(value, weight)
