@@ -19,7 +19,8 @@ from pathlib import Path
 import torch
 
 from samestep.recipes.forecasting.batch import Sample, collate
-from samestep.recipes.forecasting.network import Design, Simpl
+from samestep.recipes.forecasting.design import Design
+from samestep.recipes.forecasting.network import Simpl
 from samestep.recipes.forecasting.scene import Scene
 from samestep.recipes.forecasting.source import Source
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import multiclass_jaccard_index
 
 from samestep.recipes.climate.network import DeepCam
-from samestep.recipes.climate.task import CLASS_WEIGHTS, ClimateSegmentation, class_ious, sample_losses
+from samestep.recipes.climate.task import CLASS_WEIGHTS, class_ious, sample_losses
 
 
 def count(*modules):
@@ -84,7 +84,7 @@ def described_forward(x, parameters, middle_blocks):
 
 def test_outputs_and_gradients_follow_the_description():
     torch.manual_seed(0)
-    net = ClimateSegmentation(DeepCam(5, width=0.03, middle_blocks=2)).net.double()
+    net = DeepCam(5, width=0.03, middle_blocks=2).double().to(memory_format=torch.channels_last)
     parameters = list(net.parameters())
     for parameter in parameters:
         if parameter.dim() == 1:
@@ -97,7 +97,7 @@ def test_outputs_and_gradients_follow_the_description():
 
 @pytest.mark.parametrize("size", [(16, 32), (48, 16), (80, 112)])
 def test_one_sample_of_any_multiple_of_16_stays_channels_last(size):
-    net = ClimateSegmentation(DeepCam(16, width=0.03, middle_blocks=1)).net
+    net = DeepCam(16, width=0.03, middle_blocks=1).to(memory_format=torch.channels_last)
     layouts = []
     for module in net.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):

@@ -9,8 +9,8 @@ import harness
 from samestep.recipes.forecasting import av2_files, submission
 from samestep.recipes.forecasting.batch import to_city
 from samestep.recipes.forecasting.decoder import Forecast
+from samestep.recipes.forecasting.design import Design
 from samestep.recipes.forecasting.metrics import focal_metrics, world_metrics
-from samestep.recipes.forecasting.network import Design
 from samestep.recipes.forecasting.task import Forecasting
 
 pytest.importorskip("av2", reason="pip install --no-deps -r requirements-references.txt")
@@ -101,13 +101,15 @@ def test_metrics(cases):
 @pytest.mark.parametrize("multi_actor", [False, True])
 @pytest.mark.parametrize("tied", [False, True])
 @torch.no_grad()
-def test_the_official_reader_takes_our_submission(tmp_path, cases, multi_actor, tied):
+def test_the_official_reader_takes_our_submission(tmp_path, monkeypatch, cases, multi_actor, tied):
     task = Forecasting(Design("av2", "bezier", width=8, fusion_layers=1)).eval()
     if tied:
         task.net.decoder.score.weight.zero_()
     batch = batch_of(*(scene for _, _, scene in cases))
     scenes = task.predict(batch)
-    submission.write_av2(tmp_path / "out.parquet", [scenes[:4], scenes[4:]], multi_actor)
+    monkeypatch.setattr(submission, "_SCENES_AT_A_TIME", 4)
+    worlds = [submission.worlds_of(scene, np.flatnonzero(scene["scored"]) if multi_actor else [0]) for scene in scenes]
+    (tmp_path / "out.parquet").write_bytes(submission.av2_file(worlds))
     read = ChallengeSubmission.from_parquet(tmp_path / "out.parquet").predictions
     assert len(read) == len(cases)
     for scene, (_, scenario, _) in zip(scenes, cases, strict=True):

@@ -1,6 +1,7 @@
 """The presets and the commands, run as a user runs them."""
 
 import csv
+import json
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,10 @@ SHORT = ["steps=6", "batch_size=3", "micro_batch_size=1", "eval.every=3", "eval.
 
 def forecasting(folder, *arguments):
     return Command(["forecasting", *arguments], folder)
+
+
+def predict(folder, run, *arguments):
+    return Command(["predict", run, *arguments, "--out", "out"], folder)
 
 
 def colours_in(file):
@@ -54,31 +59,52 @@ def test_a_run_without_maps_says_so_and_follows_the_schedule(av1):
     assert len(pictures) == 2 * 4 and {"history", "truth"} <= colours_in(pictures[0])
 
 
+def test_eval_repeats_the_logged_values(av1, tmp_path):
+    run, _ = av1
+    output = Command(["eval", run.out, "--json"], tmp_path).expect(0).output
+    assert json.loads(output[output.index("{") :]) == run.summary()["val"]
+
+
+def brier_fde(file, ends, probabilities):
+    last = [row for row in csv.DictReader(file.read_text().splitlines()) if row["OBJECT_TYPE"] == "AGENT"][-1]
+    errors = np.hypot(*(ends - [float(last["X"]), float(last["Y"])]).T)
+    return errors.min() + (1 - probabilities[errors.argmin()]) ** 2
+
+
 def test_an_av1_submission_scores_as_the_run_did(av1, tmp_path):
     run, _ = av1
-    forecasting(tmp_path, "submit", run.out, "--split", "val", "--out", "val.h5", "--batch-size", 3).expect(0)
-    with h5py.File(tmp_path / "val.h5") as file:
+    val = run.out.parent / "data" / "val"
+    predict(tmp_path, run.out, val, "submission=true", "batch_size=3").expect(0)
+    with h5py.File(tmp_path / "out" / "submission.h5") as file:
         assert file["argoverse_forecasting"].compression == "gzip"
         scenes = file["argoverse_forecasting"][:].reshape(7, 6, 30, 4)
-    scores = []
-    for modes in scenes:
-        text = (run.out.parent / "data" / "val" / f"{modes[0, 0, 0]:.0f}.csv").read_text()
-        last = [row for row in csv.DictReader(text.splitlines()) if row["OBJECT_TYPE"] == "AGENT"][-1]
-        errors = np.hypot(modes[:, -1, 1] - float(last["X"]), modes[:, -1, 2] - float(last["Y"]))
-        scores.append(errors.min() + (1 - modes[errors.argmin(), 0, 3]) ** 2)
+    scores = [brier_fde(val / f"{modes[0, 0, 0]:.0f}.csv", modes[:, -1, 1:3], modes[:, 0, 3]) for modes in scenes]
     assert {line["samples"] for line in run.metrics("val")} == {7}
-    assert np.mean(scores) == pytest.approx(min(line["brier_fde_k"] for line in run.metrics("val")), abs=1e-3)
-    forecasting(tmp_path, "submit", run.out, "--out", "test.h5").expect(0, "all 3 of the test scenes")
+    assert np.mean(scores) == pytest.approx(run.summary()["val"]["brier_fde_k"], abs=1e-3)
 
 
-def test_a_submission_that_fails_leaves_no_file(av1, tmp_path):
+def test_so_do_the_forecasts_of_all_actors(av1, tmp_path):
     run, _ = av1
-    made.write_file(made.write_av1(tmp_path / "data", test=2) / "test" / "3.csv", "")
-    submit = ["submit", run.out, "--out", "out/test.h5", "--batch-size", 1, "--workers", 1, "--data"]
-    forecasting(tmp_path, *submit, "data").expect_error(1, "3.csv: the file is empty")
-    forecasting(tmp_path, *submit, "data", "--multi-actor").expect_error(2, "only the agent")
-    forecasting(tmp_path, *submit, harness.real_data("argoverse2")).expect_error(2, "The model is for Argoverse 1")
-    assert not list((tmp_path / "out").iterdir())
+    files, scores = sorted((run.out.parent / "data" / "val").iterdir()), []
+    predict(tmp_path, run.out, *files, "actors=all").expect(0)
+    for file in files:
+        focal, *others = json.loads((tmp_path / "out" / f"{file.stem}.json").read_text())["tracks"]
+        assert others and focal["probabilities"] == sorted(focal["probabilities"], reverse=True)
+        scores.append(brier_fde(file, np.array(focal["positions"])[:, -1], focal["probabilities"]))
+    assert np.mean(scores) == pytest.approx(run.summary()["val"]["brier_fde_k"], abs=1e-3)
+
+
+def test_a_scene_that_cannot_be_submitted_is_named_and_the_others_are_done(av1, tmp_path):
+    run, test = av1[0], made.write_av1(tmp_path / "data", test=2) / "test"
+    made.write_file(test / "3.csv", "")
+    shutil.copy(test / "1.csv", test / "copy.csv")
+    parquet = next(harness.real_data("argoverse2").rglob("*.parquet"))
+    predict(tmp_path, run.out, parquet.parent.parent).expect_error(2, "The model is for Argoverse 1")
+    predict(tmp_path, run.out, test, "submission=true", "actors=all").expect_error(2, "actors=scored")
+    causes = ("3.csv: the file is empty", "copy.csv: a submission names each scene by its number", "are CSV files")
+    predict(tmp_path, run.out, test, parquet, "submission=true").expect(2, *causes)
+    with h5py.File(tmp_path / "out" / "submission.h5") as file:
+        assert file["argoverse_forecasting"][::180, 0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("preset", ["forecasting", "forecasting/small"])
@@ -89,18 +115,21 @@ def test_the_same_bits_on_any_process_count_across_a_resume_and_with_any_cache(t
     reference.train(*same)
     assert {"world_minfde", "actor_cr", "mr_1"} < set(reference.metrics("val")[0])
     assert "yaw" in reference.metrics("train")[0]
-    same.append("options.cache=cache")
-    harness.assert_same_bits(two.train(*same, "workers=1", nproc=2), reference)  # cold, with racing writers
-    resumed.train(*same, "--stop-at", 2, nproc=3, status=75)  # warm
-    shutil.rmtree(tmp_path / "cache")
-    harness.assert_same_bits(resumed.train(*same, nproc=2), reference)
+    cache = "options.cache=cache"
+    harness.assert_same_bits(two.train(*same, cache, "workers=1", nproc=2), reference)  # cold, with racing writers
+    resumed.train(*same, cache, "--stop-at", 2, nproc=3, status=75)  # warm
+    harness.assert_same_bits(resumed.train(*same, "options.cache=another", nproc=2), reference)
 
 
-def test_training_lowers_the_error(tmp_path):
+def test_training_lowers_the_error_and_predicting_needs_only_the_maps(tmp_path):
     made.write_av1_map(made.write_av1(tmp_path / "data", train=8, val=4))
     settings = ["options.data=data", "steps=60", "batch_size=8", "eval.every=60", "options.pictures=0"]
     run = Run(tmp_path / "run", "forecasting").train(*TINY, *settings, "options.network=compact", "optimizer.lr=1e-2")
     assert run.metrics("val")[-1]["minfde_k"] < 8  # the agents go 15 to 36 m
+    (tmp_path / "data").rename(tmp_path / "moved")
+    predict(tmp_path, run.out, "moved/val/1.csv").expect_error(2, "maps=DIR")
+    predict(tmp_path, run.out, "moved/val/1.csv", "maps=moved", "pictures=true").expect(0)
+    assert "lanes" in colours_in(tmp_path / "out" / "1.png")
 
 
 def test_a_misspelt_metric_stops_the_run_before_its_first_step(tmp_path):
@@ -118,21 +147,19 @@ def test_the_cache_command_fills_the_cache_and_names_bad_scenes(tmp_path):
     assert len(list((tmp_path / "cache").rglob("*.safetensors"))) == 4
 
 
-def test_imported_weights_are_submitted_drawn_and_trained_on(tmp_path):
+def test_imported_weights_are_scored_submitted_drawn_and_exported_as_they_came(tmp_path):
     data, plain = harness.real_data("argoverse2"), PlainSimpl("av2", "bezier")
     plain.pred_net.reg[6].weight.data *= 10
     torch.save({"epoch": 49, "state_dict": plain.state_dict(), "opt_state": {}}, tmp_path / "ckpt.tar")
-    forecasting(tmp_path, "submit", "ckpt.tar", "--out", "x").expect_error(2, "import-weights")
-    forecasting(tmp_path, "import-weights", "ckpt.tar", "--out", "simpl.safetensors").expect(0, "Argoverse 2")
-    forecasting(tmp_path, "submit", "simpl.safetensors", "--data", data, "--out", "test.parquet").expect(0)
-    assert pq.read_table(tmp_path / "test.parquet").num_rows == 6
-    forecasting(tmp_path, "draw", "simpl.safetensors", "--data", data, "--out", "pictures").expect(0)
-    (picture,) = (tmp_path / "pictures").iterdir()
-    assert colours_in(picture) == set(COLOURS)
-
-    start = ["init_from.path=simpl.safetensors", "init_from.strict=true", "optimizer.lr=0", "options.max_tokens=8"]
-    run = Run(tmp_path / "run", "forecasting").train(f"options.data={data}", *start, "steps=1", "batch_size=1")
-    assert torch.equal(run.weights()["net.decoder.points.weight"], plain.pred_net.reg[6].weight)
+    forecasting(tmp_path, "import-weights", "ckpt.tar", "--out", "simpl").expect(0, "Argoverse 2")
+    forecasting(tmp_path, "import-weights", "ckpt.tar", "--out", "simpl").expect_error(2, "new or empty")
+    Command(["eval", "simpl", f"options.data={data}"], tmp_path).expect(0, "world_minfde")
+    (scenario,) = (data / "val").iterdir()
+    predict(tmp_path, "simpl", scenario, data / "test", "submission=true", "pictures=true").expect(0)
+    assert pq.read_table(tmp_path / "out" / "submission.parquet").num_rows == 2 * 6
+    assert colours_in(tmp_path / "out" / f"scenario_{scenario.name}.png") == set(COLOURS)
+    Command(["export", "simpl", "--out", "simpl.pth"], tmp_path).expect(0)
+    torch.testing.assert_close(torch.load(tmp_path / "simpl.pth"), plain.state_dict(), rtol=0, atol=0)
 
 
 def test_the_commands_import_nothing_heavy():

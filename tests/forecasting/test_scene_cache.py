@@ -8,7 +8,7 @@ from made_up_scenes import assert_same_scene, read_scene
 
 import harness
 import samestep
-from samestep.recipes.forecasting import cache, source
+from samestep.recipes.forecasting import cache, reader, source
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def test_a_warm_cache_needs_no_preprocessing_even_for_a_copy_of_the_data(tmp_pat
     cold = read_scene(data, "val", cache_folder=tmp_path / "cache")
     assert_same_scene(cold, read_scene(data, "val"))
     shutil.copytree(data / "val", tmp_path / "copy" / "val", copy_function=shutil.copyfile)
-    monkeypatch.delattr(source, "make_scene")
+    monkeypatch.delattr(reader, "make_scene")
     assert_same_scene(read_scene(tmp_path / "copy", "val", cache_folder=tmp_path / "cache"), cold)
 
 
@@ -67,7 +67,7 @@ def test_a_reader_never_sees_half_an_entry_of_racing_writers(tmp_path, data):
 
 def test_a_cache_that_cannot_be_written_stops_only_the_command_that_fills_it(tmp_path, data):
     made.write_file(tmp_path / "cache" / "av1", "a file in the folder's place")
-    reader = source.Source(data, cache_folder=tmp_path / "cache")
-    assert_same_scene(reader.read(reader.splits["train"], 0), read_scene(data))
+    scenes = source.Source(data, cache_folder=tmp_path / "cache")
+    assert_same_scene(scenes.read(scenes.splits["train"], 0), read_scene(data))
     with pytest.raises(samestep.RunError, match="Cannot write to the cache"):
-        reader.read(reader.splits["train"], 0, must_cache=True)
+        scenes.read(scenes.splits["train"], 0, must_cache=True)

@@ -11,7 +11,8 @@ from plain_simpl import PlainSimpl
 import harness
 import samestep
 from samestep.recipes.forecasting.batch import to_city, to_device
-from samestep.recipes.forecasting.network import NETWORKS, Design
+from samestep.recipes.forecasting.design import Design
+from samestep.recipes.forecasting.network import Simpl
 from samestep.recipes.forecasting.recipe import build
 from samestep.recipes.forecasting.scene import nearest_tokens
 from samestep.recipes.forecasting.upstream import import_weights
@@ -86,7 +87,7 @@ def test_dropout_falls_where_the_plain_one_has_it(tmp_path, monkeypatch):
 
 
 def random_network(name, version, layers=4):
-    net = NETWORKS[name](Design(version, "bezier", fusion_layers=layers)).eval()
+    net = Simpl(Design(version, "bezier", name, fusion_layers=layers)).eval()
     if name == "compact":
         net.decoder.context.reset_parameters()  # from zero, which would hide the scene
     return net.double()
@@ -147,7 +148,7 @@ def test_a_forecast_moves_and_turns_with_its_scene(tmp_path, version, move):
     ids=["empty map", "lane of zero length", "lanes that coincide"],
 )
 @pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("network", ["simpl", "compact"])
 def test_one_standing_actor_trains_without_nan(tmp_path, kind, lanes, bf16, network):
     job = build(
         made.write_av2(tmp_path, av2_track("focal", 3, (3, 3), (0, 0), kind=kind), lanes), network=network, width=16

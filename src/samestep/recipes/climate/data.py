@@ -1,8 +1,8 @@
 """From HDF5 files to batches, with each value written once and never transposed."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,16 +29,53 @@ def collate(samples: Batch | Sequence[tuple[Tensor, Tensor]]) -> Batch:
     return Batch(fields.permute(0, 3, 1, 2), torch.stack([sample[1] for sample in samples]))
 
 
-class Snapshots(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
-    """One split. `low` and `high` hold all 16 channels' ranges; `channels` chooses among them, in any order."""
+class Scaling:
+    """The chosen channels, in any order, each with its range over the training set."""
 
-    def __init__(self, files: list[str], channels: Sequence[int], low: np.ndarray, high: np.ndarray) -> None:
-        self.files = files
-        self.size, self.is_synthetic = _probe(self.files)
-        self._channels = list(channels)
-        span = np.where(high > low, high - low, np.float32(1))  # a constant channel becomes 0
+    def __init__(self, channels: Sequence[int], low: np.ndarray, high: np.ndarray) -> None:
+        self.channels, self.low, self._high = list(channels), low, high
+        self.span = np.where(high > low, high - low, np.float32(1))  # a constant channel becomes 0
+
+    def as_metadata(self) -> dict[str, list[Any]]:
+        names = [layout.CHANNELS[number] for number in self.channels]
+        return {"channels": names, "minval": self.low.tolist(), "maxval": self._high.tolist()}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
+        low, high = (np.array(metadata[name], np.float32) for name in ("minval", "maxval"))
+        return cls([layout.CHANNELS.index(name) for name in metadata["channels"]], low, high)
+
+    def read(self, file: Any, out: np.ndarray) -> None:
+        """The file's scaled fields, into H×W×C floats."""
+        stored = layout.fields_in(file)
+        height, width, count = stored.shape
+        if (height, width) != out.shape[:2]:
+            reason = "it is {}×{}, and the first sample in its folder is {}×{}".format(height, width, *out.shape)
+            raise samestep.SampleError(file.filename, reason)
+        rows = max(1, _BLOCK_BYTES // (4 * width * count))
+        if stored.chunks:  # a chunk that is read in parts is decompressed for each
+            rows = math.ceil(rows / stored.chunks[0]) * stored.chunks[0]
+        takes_all = self.channels == list(range(count))
         # As long as a row, since NumPy is slow to broadcast 16 numbers at a time.
-        self._low, self._span = (np.tile(values[self._channels], (self.size[1], 1)) for values in (low, span))
+        low, span = np.tile(self.low, (width, 1)), np.tile(self.span, (width, 1))
+        for top in range(0, height, rows):
+            block = out[top : top + rows]
+            if takes_all:
+                stored.read_direct(block, np.s_[top : top + rows])
+            else:  # HDF5 is far slower at picking channels than at reading them all
+                block[...] = stored[top : top + rows].take(self.channels, 2)
+            block -= low
+            block /= span
+            if not np.isfinite(block).all():
+                raise samestep.SampleError(file.filename, f"'{layout.FIELDS}' holds NaN or infinity")
+
+
+class Snapshots(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
+    """One split."""
+
+    def __init__(self, files: list[str], scaling: Scaling) -> None:
+        self.files, self._scaling = files, scaling
+        self.size, self.is_synthetic = _probe(files)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -48,34 +85,13 @@ class Snapshots(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
         return batch.fields[0], batch.labels[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Batch:
-        fields = _new_floats((len(indices), *self.size, len(self._channels)))
+        fields = _new_floats((len(indices), *self.size, len(self._scaling.channels)))
         labels = np.empty((len(indices), *self.size), np.uint8)
         for place, index in enumerate(indices):
             with layout.open_file(self.files[index]) as file:
-                self._read_fields(file, fields.numpy()[place])
+                self._scaling.read(file, fields.numpy()[place])
                 labels[place] = self._read_labels(file)
         return Batch(fields.permute(0, 3, 1, 2), torch.from_numpy(labels))
-
-    def _read_fields(self, file: Any, out: np.ndarray) -> None:
-        stored = layout.fields_in(file)
-        height, width, count = stored.shape
-        if (height, width) != self.size:
-            reason = "it is {}×{}, and the first sample in its folder is {}×{}".format(height, width, *self.size)
-            raise samestep.SampleError(file.filename, reason)
-        rows = max(1, _BLOCK_BYTES // (4 * width * count))
-        if stored.chunks:  # a chunk that is read in parts is decompressed for each
-            rows = math.ceil(rows / stored.chunks[0]) * stored.chunks[0]
-        takes_all = self._channels == list(range(count))
-        for top in range(0, height, rows):
-            block = out[top : top + rows]
-            if takes_all:
-                stored.read_direct(block, np.s_[top : top + rows])
-            else:  # HDF5 is far slower at picking channels than at reading them all
-                block[...] = stored[top : top + rows].take(self._channels, 2)
-            block -= self._low
-            block /= self._span
-            if not np.isfinite(block).all():
-                raise samestep.SampleError(file.filename, f"'{layout.FIELDS}' holds NaN or infinity")
 
     def _read_labels(self, file: Any) -> np.ndarray:
         stored = layout.numbers_in(file, layout.LABELS)
@@ -104,11 +120,7 @@ def _probe(files: list[str]) -> tuple[tuple[int, int], bool]:
     for path in files[:_MOST_PROBES]:
         try:
             with layout.open_file(path) as file:
-                (height, width, _), is_synthetic = layout.fields_in(file).shape, layout.SYNTHETIC in file.attrs
+                return layout.usable_size(file), layout.SYNTHETIC in file.attrs
         except samestep.SampleError as error:
             faults.append(str(error))
-            continue
-        if height % layout.SIZE_MULTIPLE == width % layout.SIZE_MULTIPLE == 0:
-            return (height, width), is_synthetic
-        faults.append(f"{path}: it is {height}×{width}, and the network needs multiples of {layout.SIZE_MULTIPLE}")
     raise samestep.InputError(f"The folder's first {len(faults)} file(s) cannot be used. {faults[0]}.")

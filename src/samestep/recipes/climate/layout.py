@@ -1,13 +1,13 @@
 """The data set's format: its folders, the names inside each file, and how a file is opened and checked."""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import samestep
+from samestep.recipes.common.extras import import_extra
 
 CHANNELS = (
     "TMQ", "U850", "V850", "UBOT", "VBOT", "QREFHT", "PS", "PSL",
@@ -22,24 +22,25 @@ SIZE_MULTIPLE = 16
 
 
 def require(module: str) -> Any:
-    """Import a package of the optional extra."""
+    return import_extra(module, "The climate recipe", "climate")
+
+
+def files_in(folder: Path) -> list[str]:
+    """Sorted, so that a sample's index does not depend on the file system."""
     try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise samestep.InputError(
-            f"The climate recipe needs '{error.name}', which is not installed. Run: pip install 'samestep[climate]'"
-        ) from None
+        with os.scandir(folder) as entries:
+            return sorted(e.path for e in entries if e.name.endswith(".h5") and not e.name.startswith("."))
+    except OSError as error:
+        raise samestep.InputError(f"Cannot list {folder}: {error.strerror}.") from None
 
 
 def list_samples(root: Path, split: str) -> list[str]:
-    """Sorted, so that a sample's index does not depend on the file system."""
     folder = root / split
     try:
-        with os.scandir(folder) as entries:
-            files = sorted(e.path for e in entries if e.name.endswith(".h5") and not e.name.startswith("."))
-    except OSError as error:
+        files = files_in(folder)
+    except samestep.InputError as error:
         raise samestep.InputError(
-            f"Cannot list {folder}: {error.strerror}. The data folder holds train/, validation/ and {STATS_FILE}.\n"
+            f"{error} The data folder holds train/, validation/ and {STATS_FILE}.\n"
             "To try the recipe without the real data, write a made-up set: samestep climate synthesize DIR"
         ) from None
     if not files:
@@ -73,3 +74,11 @@ def fields_in(file: Any) -> Any:
         expected = f"(height, width, {len(CHANNELS)})"
         raise samestep.SampleError(file.filename, f"'{FIELDS}' has the shape {fields.shape}, and not {expected}")
     return fields
+
+
+def usable_size(file: Any) -> tuple[int, int]:
+    height, width, _ = fields_in(file).shape
+    if height % SIZE_MULTIPLE or width % SIZE_MULTIPLE:
+        reason = f"it is {height}×{width}, and the network needs multiples of {SIZE_MULTIPLE}"
+        raise samestep.SampleError(file.filename, reason)
+    return height, width

@@ -26,12 +26,14 @@ class _Appender(logging.Handler):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path = path
+        self._path, self._mode = path, "w"
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            with self._path.open("a") as file:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open(self._mode) as file:
                 file.write(record.getMessage() + "\n")
+            self._mode = "a"
         except OSError as error:
             raise samestep.RunError(f"Cannot write {self._path}: {error.strerror}.") from None
 
@@ -59,10 +61,10 @@ class MlperfLog:
             logger.warning("This run is not fit for MLPerf's closed division, which needs %s.", "; ".join(faults))
         paths = (start["out"] / "mlperf" / f"run-{number}.log" for number in itertools.count(1))
         path = next(path for path in paths if not path.exists())
-        path.parent.mkdir(exist_ok=True)
         logger.info("The MLPerf log is %s", path)
         sink = logging.Logger("mlperf")  # outside logging's tree, so that nothing else writes to it or hears it
-        sink.addHandler(_Appender(path))
+        for place in filter(None, (path, submission.copy_path)):
+            sink.addHandler(_Appender(place))
         package_parent = re.escape(str(Path(samestep.__file__).parent.parent))
         log = layout.require("mlperf_logging.mllog.mllog").MLLogger(sink, root_dir=package_parent)
         log.start("init_start", time_ms=self._init_start_ms)

@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -22,6 +23,8 @@ class Submission(BaseModel):
     status: Literal["cloud", "onprem", "preview", "research"] = "research"
     cache_cleared: bool = False
     """Whether the job script emptied the file caches. samestep does not."""
+    copy_path: Path | None = None
+    """A second place for the log, which each start writes anew."""
 
 
 def target_iou(config: dict[str, Any]) -> float:

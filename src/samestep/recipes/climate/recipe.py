@@ -8,7 +8,7 @@ from pydantic import Field
 
 import samestep
 from samestep.recipes.climate import layout
-from samestep.recipes.climate.data import Snapshots, collate
+from samestep.recipes.climate.data import Scaling, Snapshots, collate
 from samestep.recipes.climate.mlperf_log import MlperfLog, now_ms
 from samestep.recipes.climate.mlperf_settings import Submission
 from samestep.recipes.climate.network import DeepCam
@@ -33,27 +33,29 @@ def build(
     chosen = _channel_numbers(channels)
     splits = [layout.list_samples(data, split) for split in ("train", "validation")]
     low, high = read_range(data)
-    train, val = (Snapshots(files, chosen, low, high) for files in splits)
+    scaling = Scaling(chosen, low[chosen], high[chosen])
+    train, val = (Snapshots(files, scaling) for files in splits)
     is_synthetic = train.is_synthetic or val.is_synthetic
     if is_synthetic:
         logger.info("The data is synthetic: its scores say nothing about real climate data.")
     if constant := [layout.CHANNELS[number] for number in chosen if low[number] == high[number]]:
         logger.warning("These channels never change in the training set, and are fed as 0: %s.", ", ".join(constant))
-    metadata = {
-        "classes": list(layout.CLASSES),
-        "channels": [layout.CHANNELS[number] for number in chosen],
-        "minval": low[chosen].tolist(),
-        "maxval": high[chosen].tolist(),
-    }
     facts = {
         "train_samples": len(train),
         "eval_samples": len(val),
         "synthetic_data": is_synthetic,
         "published_network": (len(chosen), width, middle_blocks) == (len(layout.CHANNELS), 1, 16),
     }
-    observer = None if mlperf is None else MlperfLog(mlperf, facts, started_ms)
-    task = ClimateSegmentation(DeepCam(len(chosen), width, middle_blocks))
-    return samestep.Job(task, train, val, collate, metadata=metadata, observer=observer)
+    net = DeepCam(len(chosen), width, middle_blocks)
+    return samestep.Job(
+        ClimateSegmentation(net),
+        train,
+        val,
+        collate,
+        metadata={"classes": list(layout.CLASSES), **scaling.as_metadata()},
+        observer=None if mlperf is None else MlperfLog(mlperf, facts, started_ms),
+        harmless_options=["mlperf"],
+    )
 
 
 def _channel_numbers(channels: list[int | str] | None) -> list[int]:
@@ -62,11 +64,10 @@ def _channel_numbers(channels: list[int | str] | None) -> list[int]:
     known = {key: number for number, name in enumerate(layout.CHANNELS) for key in (str(number), name)}
     for channel in channels:
         if str(channel).upper() not in known:
-            raise samestep.InputError(
-                f"options.channels: there is no channel {channel!r}. "
-                f"Give numbers from 0 to {len(layout.CHANNELS) - 1}, or their names: {', '.join(layout.CHANNELS)}."
-            )
+            names = ", ".join(layout.CHANNELS)
+            text = f"there is no channel {channel!r}. Give numbers from 0 to 15, or their names: {names}."
+            raise samestep.InputError(text, key="options.channels")
     numbers = [known[str(channel).upper()] for channel in channels]
     if not numbers or len(set(numbers)) < len(numbers):
-        raise samestep.InputError(f"options.channels: name at least one channel and none twice, not {channels}.")
+        raise samestep.InputError(f"name at least one channel and none twice, not {channels}.", key="options.channels")
     return numbers

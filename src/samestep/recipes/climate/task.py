@@ -29,7 +29,7 @@ class ClimateSegmentation(samestep.Task):
 
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net = net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net = net
         self.register_buffer("class_weights", torch.tensor(CLASS_WEIGHTS), persistent=False)
 
     def _score(self, batch: Batch) -> tuple[Tensor, Tensor]:

@@ -14,9 +14,9 @@ import samestep
 from samestep.recipes.forecasting.av1_tracks import RADIUS_METRES
 from samestep.recipes.forecasting.geometry import Polylines
 from samestep.recipes.forecasting.records import Lanes
-from samestep.recipes.forecasting.versions import AV1, LANE_SHAPE_CHANNELS
+from samestep.recipes.forecasting.versions import AV1, LANE_SHAPE_CHANNELS, Version
 
-MAP_PATTERN = "pruned_argoverse_*_vector_map.xml"
+_MAP_PATTERN = "pruned_argoverse_*_vector_map.xml"
 _MAP_NAME = re.compile(r"pruned_argoverse_(([A-Za-z]+)_\d+)_vector_map\.xml")
 _HALF_LANE_METRES = 1.9
 
@@ -37,9 +37,25 @@ class CityMap:
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
 
 
-def read_maps(folder: Path) -> dict[str, CityMap]:
-    """By city."""
-    matches = [match for file in sorted(folder.glob(MAP_PATTERN)) if (match := _MAP_NAME.fullmatch(file.name))]
+def refuse_unused_maps(given: Path | None, version: Version, uses_map: bool) -> None:
+    if given is not None and (version != AV1 or not uses_map):
+        why = "each Argoverse 2 scenario brings its own map" if uses_map else "the model takes actors alone"
+        raise samestep.InputError(f"The maps in {given} would not be used: {why}. Leave that setting out.")
+
+
+def find_maps(given: Path | None, *otherwise: Path) -> dict[str, CityMap]:
+    """By city. A folder that was given must hold them."""
+    for root in [given] if given else otherwise:
+        for folder in (root / "map_files", root / "hd_maps" / "map_files", root / "maps", root):
+            if cities := _read_maps(folder):
+                return cities
+    if given is not None:
+        raise samestep.InputError(f"There is no map in {given}. Expected files named {_MAP_PATTERN}.")
+    return {}
+
+
+def _read_maps(folder: Path) -> dict[str, CityMap]:
+    matches = [match for file in sorted(folder.glob(_MAP_PATTERN)) if (match := _MAP_NAME.fullmatch(file.name))]
     return {match[2].upper(): _read_city(folder / match[0], folder / match[1]) for match in matches}
 
 

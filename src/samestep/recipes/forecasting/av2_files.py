@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 import samestep
+from samestep.recipes.common.extras import import_extra
 from samestep.recipes.forecasting.geometry import Polylines
 from samestep.recipes.forecasting.records import Lanes, Tracks, spread
-from samestep.recipes.forecasting.versions import AV2, import_extra
+from samestep.recipes.forecasting.versions import AV2
 
 KINDS = ("vehicle", "pedestrian", "motorcyclist", "cyclist", "bus", "unknown")
 """The type one-hot, whose last place is for anything else."""
@@ -33,8 +34,8 @@ _MARK_CLASSES = {
 
 
 def import_arrow() -> ModuleType:
-    import_extra("pyarrow.parquet", AV2.title)
-    return import_extra("pyarrow", AV2.title)
+    import_extra("pyarrow.parquet", AV2.title, "forecasting")
+    return import_extra("pyarrow", AV2.title, "forecasting")
 
 
 def read_tracks(path: Path, content: bytes) -> Tracks:

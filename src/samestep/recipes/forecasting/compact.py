@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from samestep.recipes.forecasting.decoder import Forecast, Paths
 from samestep.recipes.forecasting.encoders import dense_stack
-from samestep.recipes.forecasting.versions import MODES
+from samestep.recipes.forecasting.versions import MODES, Version
 
 # Motion across an actor's direction is slight, yet it is what announces a turn.
 _DISPLACEMENT_GAINS = (1.0, 3.0)
@@ -18,9 +18,9 @@ _OUTPUT_METRES = 10.0
 
 
 class FlatActorEncoder(nn.Module):
-    def __init__(self, steps: int, channels: int, width: int) -> None:
+    def __init__(self, version: Version, width: int) -> None:
         super().__init__()
-        self.layers = dense_stack(steps * (channels + 2), width, width)
+        self.layers = dense_stack(version.history_steps * (version.actor_channels + 2), width, width)
 
     def forward(self, history: Tensor) -> Tensor:
         moves, steps = history[..., :2], history.shape[1]

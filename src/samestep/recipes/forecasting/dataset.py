@@ -3,25 +3,18 @@
 import samestep
 from samestep.recipes.forecasting.augment import Augmentation
 from samestep.recipes.forecasting.batch import Sample
+from samestep.recipes.forecasting.design import Design
 from samestep.recipes.forecasting.memo import Memo
-from samestep.recipes.forecasting.network import Design
 from samestep.recipes.forecasting.records import AS_RECORDED, Replay
-from samestep.recipes.forecasting.scene import Scene, moving_actors, nearest_tokens
+from samestep.recipes.forecasting.scene import Scene
 from samestep.recipes.forecasting.source import Source
+from samestep.recipes.forecasting.splits import scene_id
 
 
 class Scenes:
-    def __init__(
-        self,
-        source: Source,
-        split: str,
-        design: Design,
-        *,
-        needs_future: bool = True,
-        augmentation: Augmentation | None = None,
-    ) -> None:
+    def __init__(self, source: Source, split: str, design: Design, augmentation: Augmentation | None = None) -> None:
         self.source, self.split = source, source.splits[split]
-        self._design, self._needs_future, self._augmentation = design, needs_future, augmentation
+        self._design, self._augmentation = design, augmentation
         self._memo = Memo(len(self))
 
     def __len__(self) -> int:
@@ -33,7 +26,7 @@ class Scenes:
             if (replay := self._augmentation.draw_replay()) != AS_RECORDED:
                 scene = self._scene(index, replay)
             scene = self._augmentation(scene, self.source.version)
-        return Sample(index, self.split.scene_id(index), scene)
+        return Sample(index, scene_id(self.split.tracks_file(index)), scene)
 
     def _scene(self, index: int, replay: Replay) -> Scene:
         return self._memo.get((index, replay), lambda: self._read(index, replay))
@@ -41,11 +34,11 @@ class Scenes:
     def _read(self, index: int, replay: Replay) -> Scene:
         scene = self.source.read(self.split, index, replay)
         real = scene.future_real[0]
-        if self._needs_future and replay == AS_RECORDED and not real.all():
+        if replay == AS_RECORDED and not real.all():
             reason = (
                 f"the agent's future has only {real.sum()} of its {len(real)} steps"
                 if real.any()
                 else "the scene has no future, like those of the test split, so it can be neither trained on nor scored"
             )
             raise samestep.SampleError(self.split.tracks_file(index), reason)
-        return nearest_tokens(moving_actors(scene, self._design.min_travel), self._design.max_tokens)
+        return self._design.tokens_of(scene)

@@ -61,11 +61,12 @@ class Decoder(nn.Module):
         self.points_hidden = dense_stack(width, width, width)
         self.points = nn.Linear(width, paths.numbers)
 
-    def forward(self, tokens: Tensor) -> Forecast:
-        modes = self.modes(tokens).unflatten(1, (MODES, -1))
+    def forward(self, own: Tensor, fused: Tensor) -> Forecast:
+        """From the actors' tokens before and after the fusion. SIMPL reads only the second."""
+        modes = self.modes(fused).unflatten(1, (MODES, -1))
         for_score, for_points = self.score_hidden(modes), self.points_hidden(modes)
         # In bfloat16, positions 64 m ahead would lie half a metre apart.
-        with torch.autocast(tokens.device.type, enabled=False):
+        with torch.autocast(fused.device.type, enabled=False):
             dtype = self.points.weight.dtype
             positions, velocities = self.paths(self.points(for_points.to(dtype)))
             return Forecast(positions, velocities, self.score(for_score.to(dtype)).squeeze(2).softmax(1))

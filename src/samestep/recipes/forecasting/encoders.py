@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from samestep.recipes.forecasting.versions import Version
+
 
 class Dense(nn.Module):
     """Linear, LayerNorm, ReLU."""
@@ -68,12 +70,12 @@ def _doubled(x: Tensor) -> Tensor:
 class ActorEncoder(nn.Module):
     """A feature pyramid over time."""
 
-    def __init__(self, channels: int, width: int, stages: int) -> None:
+    def __init__(self, version: Version, width: int) -> None:
         super().__init__()
-        widths = [width // 4 * 2**stage for stage in range(stages)]
+        widths = [width // 4 * 2**stage for stage in range(version.actor_stages)]
         self.stages = nn.ModuleList(
             nn.Sequential(Residual(inputs, outputs, 2 if stage else 1), Residual(outputs, outputs))
-            for stage, (inputs, outputs) in enumerate(pairwise([channels, *widths]))
+            for stage, (inputs, outputs) in enumerate(pairwise([version.actor_channels, *widths]))
         )
         self.laterals = nn.ModuleList(ConvNorm(inputs, width) for inputs in widths)
         self.output = Residual(width, width)

@@ -10,9 +10,8 @@ import samestep
 from samestep.recipes.forecasting.augment import Augmentation
 from samestep.recipes.forecasting.batch import collate
 from samestep.recipes.forecasting.dataset import Scenes
+from samestep.recipes.forecasting.design import DEFAULT_MAX_TOKENS, Design, NetworkName
 from samestep.recipes.forecasting.fusion import HEADS
-from samestep.recipes.forecasting.model_file import describe
-from samestep.recipes.forecasting.network import DEFAULT_MAX_TOKENS, Design, NetworkName
 from samestep.recipes.forecasting.source import Source
 from samestep.recipes.forecasting.task import Forecasting
 from samestep.recipes.forecasting.versions import OutputForm
@@ -44,7 +43,9 @@ def build(
     source = Source(Path(data), ("train", "val"), maps=maps, use_map=use_map, cache_folder=cache)
     version = source.version
     if yaw_loss and not version.has_headings:
-        raise samestep.InputError(f"options.yaw_loss needs headings, and {version.title} has none. Leave it out.")
+        raise samestep.InputError(
+            f"it needs headings, and {version.title} has none. Leave it out.", key="options.yaw_loss"
+        )
     counts = ", ".join(f"{len(split.entries):,} {name}" for name, split in source.splits.items())
     logger.info("%s scenes: %s.", version.title, counts)
     if use_map and not source.has_map:
@@ -66,5 +67,12 @@ def build(
     with_yaw = version.has_headings if yaw_loss is None else yaw_loss
     task = Forecasting(design, dropout=dropout, yaw_loss=with_yaw, focal_weight=focal_weight, pictures=pictures)
     augmentations = {"train": Augmentation(mirror, reverse, shift, zoom), "val": None}
-    sets = {name: Scenes(source, name, design, augmentation=augmentations[name]) for name in source.splits}
-    return samestep.Job(task, sets.get("train"), sets.get("val"), collate, metadata=describe(design))
+    sets = {name: Scenes(source, name, design, augmentations[name]) for name in source.splits}
+    return samestep.Job(
+        task,
+        sets.get("train"),
+        sets.get("val"),
+        collate,
+        metadata=design.as_metadata(),
+        harmless_options=["cache", "pictures"],
+    )

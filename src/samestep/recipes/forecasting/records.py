@@ -1,12 +1,10 @@
 """What the readers of both data sets deliver: tracks and lanes in the city frame."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-import samestep
 from samestep.recipes.forecasting.geometry import Polylines
 from samestep.recipes.forecasting.versions import LANE_SHAPE_CHANNELS, Version
 
@@ -78,12 +76,3 @@ def spread(values: np.ndarray, track: np.ndarray, step: np.ndarray, shape: tuple
     grid = np.zeros(shape + values.shape[1:], values.dtype)
     grid[track, step] = values
     return grid
-
-
-def read_bytes(path: Path, role: str) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        raise samestep.SampleError(path, f"{role} is missing") from None
-    except OSError as error:
-        raise samestep.SampleError(path, f"{role} cannot be read ({error.strerror})") from None

@@ -1,51 +1,59 @@
-"""The files that the Argoverse leaderboards take, written a batch at a time."""
+"""The files that the Argoverse leaderboards take."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+import io
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-import samestep
+from samestep.recipes.common.extras import import_extra
 from samestep.recipes.forecasting.av2_files import import_arrow
-from samestep.recipes.forecasting.versions import AV1, AV2, MODES, import_extra
+from samestep.recipes.forecasting.versions import AV1, AV2, MODES
 
-Predictions = Iterable[list[dict[str, Any]]]
-"""What the task's `predict` gives, for each batch."""
+_SCENES_AT_A_TIME = 1024
 
 
-def _worlds(scene: dict[str, Any], multi_actor: bool) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Track ids, their positions (tracks, modes, T, 2) and the modes' probabilities, the most probable first."""
-    rows = np.flatnonzero(scene["scored"].numpy()) if multi_actor else np.array([0])
+class Worlds(NamedTuple):
+    """World k is mode k of every track. The most probable comes first."""
+
+    scene_id: str
+    track_ids: list[str]
+    positions: np.ndarray
+    """(tracks, modes, T, 2)"""
+    probabilities: np.ndarray
+
+
+def worlds_of(scene: dict[str, Any], rows: Sequence[int]) -> Worlds:
+    """For these actors of a scene as the task's `predict` gives it."""
     positions, probabilities = scene["positions"].numpy()[rows], scene["probabilities"].double().numpy()[rows].mean(0)
-    if not (np.isfinite(positions).all() and np.isfinite(probabilities).all()):
-        raise samestep.RunError(f"The forecast for scene {scene['scene_id']} is not finite. Nothing was written.")
     order = np.argsort(-probabilities, kind="stable")
     # The official reader sorts rows by probability, so a tie would mix up the worlds of different tracks.
     distinct = probabilities[order] + 1e-12 * np.arange(MODES, 0, -1)
-    return [scene["track_ids"][row] for row in rows], positions[:, order], distinct / distinct.sum()
+    track_ids = [scene["track_ids"][row] for row in rows]
+    return Worlds(scene["scene_id"], track_ids, positions[:, order], distinct / distinct.sum())
 
 
-def write_av1(file: Path, predictions: Predictions) -> None:
-    h5py = import_extra("h5py", "An Argoverse 1 submission")
-    with h5py.File(file, "w") as opened:
-        table = opened.create_dataset(
-            "argoverse_forecasting", (0, 4), "f8", maxshape=(None, 4), chunks=(16384, 4), compression="gzip"
-        )
-        for scenes in predictions:
-            rows = np.empty((len(scenes), MODES, AV1.future_steps, 4))
-            for block, scene in zip(rows, scenes, strict=True):
-                _, positions, probabilities = _worlds(scene, multi_actor=False)
-                block[..., 0] = int(scene["scene_id"])
-                block[..., 1:3] = positions[0].astype(np.float32)  # under a millimetre, and it halves the file
-                block[..., 3] = probabilities[:, None]
-            start = len(table)
-            table.resize(start + rows.size // 4, axis=0)
-            table[start:] = rows.reshape(-1, 4)
+def import_h5py() -> Any:
+    return import_extra("h5py", "An Argoverse 1 submission", "forecasting")
 
 
-def write_av2(file: Path, predictions: Predictions, multi_actor: bool) -> None:
-    arrow = import_arrow()
+def av1_file(scenes: Sequence[Worlds]) -> bytes:
+    stream, rows_a_scene = io.BytesIO(), MODES * AV1.future_steps
+    with import_h5py().File(stream, "w") as file:
+        table = file.create_dataset("argoverse_forecasting", (len(scenes) * rows_a_scene, 4), "f8", compression="gzip")
+        for start in range(0, len(scenes), _SCENES_AT_A_TIME):
+            part = scenes[start : start + _SCENES_AT_A_TIME]
+            rows = np.empty((len(part), MODES, AV1.future_steps, 4))
+            for block, scene in zip(rows, part, strict=True):
+                block[..., 0] = int(scene.scene_id)
+                block[..., 1:3] = scene.positions[0].astype(np.float32)  # under a millimetre, and it halves the file
+                block[..., 3] = scene.probabilities[:, None]
+            table[start * rows_a_scene : (start + len(part)) * rows_a_scene] = rows.reshape(-1, 4)
+    return stream.getvalue()
+
+
+def av2_file(scenes: Sequence[Worlds]) -> bytes:
+    arrow, stream = import_arrow(), io.BytesIO()
     path = arrow.list_(arrow.float64())
     schema = arrow.schema(
         {
@@ -56,12 +64,12 @@ def write_av2(file: Path, predictions: Predictions, multi_actor: bool) -> None:
             "predicted_trajectory_y": path,
         }
     )
-    with arrow.parquet.ParquetWriter(file, schema) as writer:
-        for scenes in predictions:
+    with arrow.parquet.ParquetWriter(stream, schema) as writer:
+        for start in range(0, len(scenes), _SCENES_AT_A_TIME):
             rows = []
-            for scene in scenes:
-                track_ids, positions, probabilities = _worlds(scene, multi_actor)
-                keys = [(scene["scene_id"], track, chance) for track in track_ids for chance in probabilities]
-                paths = positions.reshape(-1, AV2.future_steps, 2)
+            for scene in scenes[start : start + _SCENES_AT_A_TIME]:
+                keys = [(scene.scene_id, track, chance) for track in scene.track_ids for chance in scene.probabilities]
+                paths = scene.positions.reshape(-1, AV2.future_steps, 2)
                 rows += [(*key, points[:, 0], points[:, 1]) for key, points in zip(keys, paths, strict=True)]
             writer.write_table(arrow.table([list(column) for column in zip(*rows, strict=True)], schema=schema))
+    return stream.getvalue()

@@ -8,9 +8,11 @@ from torch import Tensor
 
 import samestep
 from samestep.recipes.forecasting.batch import Batch, to_city
+from samestep.recipes.forecasting.decoder import Forecast
+from samestep.recipes.forecasting.design import Design
 from samestep.recipes.forecasting.loss import forecast_loss
 from samestep.recipes.forecasting.metrics import focal_metrics, world_metrics
-from samestep.recipes.forecasting.network import NETWORKS, Design
+from samestep.recipes.forecasting.network import Simpl
 from samestep.recipes.forecasting.pictures import draw_scene
 from samestep.recipes.forecasting.versions import AV2
 
@@ -26,7 +28,7 @@ class Forecasting(samestep.Task):
         pictures: int = 0,
     ) -> None:
         super().__init__()
-        self.net = NETWORKS[design.network](design, dropout)
+        self.net = Simpl(design, dropout)
         self.design, self.yaw_loss, self.focal_weight, self.pictures = design, yaw_loss, focal_weight, pictures
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -46,18 +48,21 @@ class Forecasting(samestep.Task):
         return results
 
     def predict(self, batch: Batch) -> list[dict[str, Any]]:
-        """For each scene, every actor's forecasts in the city frame. The focal actor comes first."""
-        forecast = self.net(batch)
-        positions = to_city(forecast.positions, batch.actor_poses).cpu()
-        probabilities, scored = forecast.probabilities.cpu(), batch.scored.cpu()
-        starts = batch.scored_actors[:, 0].tolist()
-        return [
-            {
-                "scene_id": scene_id,
-                "track_ids": batch.track_ids[start:end],
-                "scored": scored[start:end],
-                "positions": positions[start:end],
-                "probabilities": probabilities[start:end],
-            }
-            for scene_id, start, end in zip(batch.scene_ids, starts, [*starts[1:], len(scored)], strict=True)
-        ]
+        return in_city_frame(self.net(batch), batch)
+
+
+def in_city_frame(forecast: Forecast, batch: Batch) -> list[dict[str, Any]]:
+    """For each scene, every actor's forecasts. The focal actor comes first."""
+    positions = to_city(forecast.positions, batch.actor_poses).cpu()
+    probabilities, scored = forecast.probabilities.cpu(), batch.scored.cpu()
+    starts = batch.scored_actors[:, 0].tolist()
+    return [
+        {
+            "scene_id": scene_id,
+            "track_ids": batch.track_ids[start:end],
+            "scored": scored[start:end],
+            "positions": positions[start:end],
+            "probabilities": probabilities[start:end],
+        }
+        for scene_id, start, end in zip(batch.scene_ids, starts, [*starts[1:], len(scored)], strict=True)
+    ]

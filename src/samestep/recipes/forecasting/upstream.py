@@ -1,53 +1,60 @@
 """Weights in the layout of SIMPL's own training script."""
 
+import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+import safetensors.torch
 
 import samestep
-from samestep.recipes.forecasting.network import Design
+from samestep.recipes.forecasting.design import Design
+from samestep.recipes.forecasting.network import Simpl
 from samestep.recipes.forecasting.task import Forecasting
 from samestep.recipes.forecasting.versions import VERSIONS, OutputForm
 
-# Applied in order to each name.
+# Applied in order to each of our names.
 _RENAMINGS = (
-    (r"^actor_net\.groups", "actors.stages"),
-    (r"^actor_net\.lateral", "actors.laterals"),
-    (r"^actor_net", "actors"),
-    (r"\.conv1\.", ".first.conv."),
-    (r"\.bn1\.", ".first.norm."),
-    (r"\.conv2\.", ".second.conv."),
-    (r"\.bn2\.", ".second.norm."),
-    (r"\.downsample\.0", ".shortcut.conv"),
-    (r"\.downsample\.1", ".shortcut.norm"),
-    (r"^lane_net\.proj", "lanes.input"),
-    (r"^lane_net\.aggre1", "lanes.blocks.0"),
-    (r"^lane_net\.aggre2", "lanes.blocks.1"),
-    (r"\.fc1\.", ".local."),
-    (r"\.fc2\.([01])", r".joint.\1"),
-    (r"\.fc2\.3", ".output.0"),
-    (r"\.fc2\.4", ".output.1"),
-    (r"^fusion_net\.proj_(actor|lane)", r"fusion.\1_input"),
-    (r"^fusion_net\.proj_rpe_scene", "fusion.pose_input"),
-    (r"^fusion_net\.fuse_scene\.fusion", "fusion.layers"),
-    (r"\.proj_memory\.", ".message."),
-    (r"\.proj_edge\.", ".edge."),
-    (r"\.norm_edge\.", ".edge_norm."),
-    (r"\.multihead_attn\.", ".attention."),
-    (r"\.norm2\.", ".attention_norm."),
-    (r"\.linear1\.", ".expand."),
-    (r"\.linear2\.", ".contract."),
-    (r"\.norm3\.", ".output_norm."),
-    (r"^pred_net\.multihead_proj", "decoder.modes"),
-    (r"^pred_net\.cls\.6", "decoder.score"),
-    (r"^pred_net\.cls", "decoder.score_hidden"),
-    (r"^pred_net\.reg\.6", "decoder.points"),
-    (r"^pred_net\.reg", "decoder.points_hidden"),
     # There, linear layers, norms and ReLUs are numbered through in one sequence.
-    (r"(local|modes|hidden)\.([01])\.", r"\1.0.\2."),
-    (r"(local|modes|hidden)\.3\.", r"\1.1.0."),
-    (r"(local|modes|hidden)\.4\.", r"\1.1.1."),
-    (r"\.0\.(weight|bias)$", r".linear.\1"),
-    (r"\.1\.(weight|bias)$", r".norm.\1"),
+    (r"(local|modes|hidden)\.1\.linear", r"\1.3"),
+    (r"(local|modes|hidden)\.1\.norm", r"\1.4"),
+    (r"(local|modes|hidden)\.0\.linear", r"\1.0"),
+    (r"(local|modes|hidden)\.0\.norm", r"\1.1"),
+    (r"(input|joint|message|edge)\.linear", r"\1.0"),
+    (r"(input|joint|message|edge)\.norm", r"\1.1"),
+    (r"^actors\.stages", "actor_net.groups"),
+    (r"^actors\.laterals", "actor_net.lateral"),
+    (r"^actors", "actor_net"),
+    (r"first\.conv", "conv1"),
+    (r"first\.norm", "bn1"),
+    (r"second\.conv", "conv2"),
+    (r"second\.norm", "bn2"),
+    (r"shortcut\.conv", "downsample.0"),
+    (r"shortcut\.norm", "downsample.1"),
+    (r"^lanes\.input", "lane_net.proj"),
+    (r"^lanes\.blocks\.0", "lane_net.aggre1"),
+    (r"^lanes\.blocks\.1", "lane_net.aggre2"),
+    ("local", "fc1"),
+    ("joint", "fc2"),
+    (r"output\.linear", "fc2.3"),
+    (r"output\.norm", "fc2.4"),
+    (r"^fusion\.(actor|lane)_input", r"fusion_net.proj_\1"),
+    (r"^fusion\.pose_input", "fusion_net.proj_rpe_scene"),
+    (r"^fusion\.layers", "fusion_net.fuse_scene.fusion"),
+    ("message", "proj_memory"),
+    (r"edge\.", "proj_edge."),
+    ("edge_norm", "norm_edge"),
+    (r"attention\.", "multihead_attn."),
+    ("attention_norm", "norm2"),
+    ("expand", "linear1"),
+    ("contract", "linear2"),
+    ("output_norm", "norm3"),
+    (r"^decoder\.modes", "pred_net.multihead_proj"),
+    (r"^decoder\.score_hidden", "pred_net.cls"),
+    (r"^decoder\.score", "pred_net.cls.6"),
+    (r"^decoder\.points_hidden", "pred_net.reg"),
+    (r"^decoder\.points", "pred_net.reg.6"),
 )
 
 
@@ -55,6 +62,16 @@ def _renamed(name: str) -> str:
     for pattern, replacement in _RENAMINGS:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def to_upstream(net: Simpl) -> dict[str, Any]:
+    return {_renamed(name): tensor for name, tensor in net.state_dict().items()}
+
+
+def from_upstream(net: Simpl, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The script's names become the task's. Any others stay."""
+    names = {_renamed(name): f"net.{name}" for name in net.state_dict()}
+    return {names.get(name, name): value for name, value in weights.items()}
 
 
 def import_weights(file: Path, output: OutputForm | None) -> Forecasting:
@@ -70,15 +87,29 @@ def import_weights(file: Path, output: OutputForm | None) -> Forecasting:
     if output is not None and is_raw != (output == "raw"):
         raise samestep.InputError(f"{file} forecasts {'raw points' if is_raw else 'a curve'}, so it is not '{output}'.")
     task = Forecasting(Design(version.name, output or ("raw" if is_raw else "bezier")))
-    own, names = task.net.state_dict(), {_renamed(name): name for name in weights}
-    faults = [f"it lacks the weights of {name}" for name in own if name not in names]
-    for name, theirs in names.items():
-        if name not in own:
-            faults.append(f"{theirs} is unknown")
-        elif getattr(weights[theirs], "shape", None) != own[name].shape:
-            faults.append(f"{theirs} should have the shape {tuple(own[name].shape)}")
+    expected = to_upstream(task.net)
+    faults = [f"it lacks {name}" for name in expected if name not in weights]
+    for name, value in weights.items():
+        if name not in expected:
+            faults.append(f"{name} is unknown")
+        elif getattr(value, "shape", None) != expected[name].shape:
+            faults.append(f"{name} should have the shape {tuple(expected[name].shape)}")
     if faults:
         more = f", and {len(faults) - 3} more" if len(faults) > 3 else ""
         raise samestep.InputError(f"{file} is not SIMPL as published: {'; '.join(faults[:3])}{more}.")
-    task.net.load_state_dict({name: weights[theirs] for name, theirs in names.items()})
+    task.load_state_dict(from_upstream(task.net, weights))
     return task
+
+
+def write_run(task: Forecasting, folder: Path) -> None:
+    """As much of a run folder as it takes to evaluate, predict and export."""
+    header = {"format": "pt", **{key: json.dumps(value) for key, value in task.design.as_metadata().items()}}
+    config = f"recipe: forecasting\noptions: {{output: {task.design.output}}}\nbatch_size: 16\n"
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise samestep.InputError(f"{folder} is in use. Name a new or empty folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "model.safetensors").write_bytes(safetensors.torch.save(task.state_dict(), header))
+        (folder / "config.yaml").write_text(config)
+    except OSError as error:
+        raise samestep.RunError(f"Cannot write to {folder}: {error.strerror}.") from None

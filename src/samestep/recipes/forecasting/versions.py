@@ -1,11 +1,7 @@
 """What differs between Argoverse 1 and 2, and the packages that each needs."""
 
-import importlib
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Literal
-
-import samestep
 
 OutputForm = Literal["raw", "bezier", "monomial"]
 
@@ -80,13 +76,3 @@ AV2 = Version(
     degree=7,
 )
 VERSIONS = {version.name: version for version in (AV1, AV2)}
-
-
-def import_extra(module: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        raise samestep.InputError(
-            f"{purpose} needs {package} ({error}). Install it with: pip install 'samestep[forecasting]'"
-        ) from None
