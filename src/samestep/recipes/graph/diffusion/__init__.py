@@ -1,0 +1,1 @@
+"""Denoising diffusion: the U-Net, its loss, its samplers and the Fréchet distance."""

@@ -1,0 +1,48 @@
+# BYOL with the first half of a ResNet-10 at 32 pixels, in about four minutes on two CPU cores.
+recipe: graph
+options:
+  data: null
+  val_data: null
+  vars: {size: 32, val_share: 0.1}
+  dataset:
+    type: two_views
+    size: $size
+    val_share: $val_share
+    # Mild: a short run cannot learn enough about shapes to afford forgetting colour.
+    min_area: 0.2
+    jitter: [0.4, 0.4, 0.2, 0]
+    grey_chance: 0
+    blur_chance: 0
+  val_dataset: {type: probe_images, size: $size, val_share: $val_share, limit: 2000}
+  networks:
+    backbone: {type: timm_backbone, model: resnet10t, layer: layer2, size: $size}
+    byol: {type: byol, backbone: backbone, hidden: 512, output: 128, decay: 0.98}
+  phases:
+    byol:
+      injectors:
+        pair: {network: byol, in: [view_a, view_b], out: [predictions, targets], only: train}
+        embedding: {network: backbone, in: image, only: eval}
+      losses:
+        byol: {type: byol, in: [predictions, targets]}
+  evaluators:
+    probe: {type: probe, in: [embedding, label, is_reference]}
+  pictures: {view_a: image, view_b: image}
+  pictures_every: 500
+  predict: {type: embeddings, network: backbone, size: $size}
+steps: 1000
+batch_size: 64
+micro_batch_size: 32
+optimizer:
+  name: lars
+  lr: 2
+  momentum: 0.9
+  weight_decay: 1.5e-6
+  decay_norms_and_biases: false
+  args: {trust: 0.001}
+schedule: {name: cosine, warmup: 5%}
+eval:
+  every: [{every: 1}, {every: 250, after: 2}]  # the first shows where an untrained backbone stands
+  monitor: knn
+  mode: max
+  batch_size: 100
+log: {every: 20 steps}
