@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 import safetensors
+from PIL import Image
 
 from harness import NOISY, ROOT, TASKS, Command, assert_same_bits, free_port
 from sagemaker_files import flattened, lay_out
@@ -82,6 +83,39 @@ def test_channels_and_hyperparameters_as_text(tmp_path):
     start(tmp_path).expect(0, "not given the channel 'extra'")
     assert (run.summary()["val"], run.metrics("train")[0]["lr"]) == ({"samples": 2, "total": 50}, 0.01)
     assert safetensors.safe_open(tmp_path / "model/model.safetensors", "pt").metadata()["words"] == '["a b", "c"]'
+
+
+def test_the_example_scripts_hyperparameters_on_two_hosts(tmp_path):
+    given = {"model_name": '"mobilenetv2"', "lr": "0.002", "batch_size": "2", "num_epochs": "2", "backend": "nccl"}
+    given |= {"apex": "False", "sync_bn": "false", "p": "5", "log_interval": "1", "num_gpus": "1"}
+    given |= {"model_dir": "handed-over", "options.pretrained": "false", "options.image_size": "32"}
+    hosts = ("algo-1", "algo-2")
+    runs = [lay_out(tmp_path / host, given, hosts, host, {"train": {}, "valid": {}}) for host in hosts]
+    for number in range(11):
+        image = Image.effect_noise((40, 36), 10 + 70 * (number % 2))
+        for host in hosts:
+            folder = tmp_path / host / "input/data" / ("train" if number < 8 else "valid") / "ab"[number % 2]
+            folder.mkdir(exist_ok=True)
+            image.save(folder / f"{number}.png")
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    first, second = (start(tmp_path / host, **meeting) for host in hosts)
+    output = first.expect(0, "in batches of 4", "--print-freq has no effect").output
+    second.expect(0)
+    train, val = runs[0].metrics("train"), runs[0].metrics("val")
+    assert [line["lr"] for line in train] == [0.004] * 4 and val[-1]["samples"] == 3
+    assert re.findall(r"valid-acc: (\S+)", output) == [f"{line['top1']:.4f}" for line in val]
+    assert re.findall(r"train-loss: (\S+)", output)[1] == f"{(train[2]['loss'] + train[3]['loss']) / 2:.4f}"
+    assert (tmp_path / "algo-1/handed-over/best.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "channels", "cause"),
+    [({"model_name": "vgg"}, {"train": {}}, "invalid choice: 'vgg'"), ({"epochs": "3"}, {}, "Nothing to train")],
+)
+def test_without_a_source_the_failure_file_has_the_cause(given, channels, cause, tmp_path):
+    lay_out(tmp_path, given, channels=channels)
+    start(tmp_path).expect(2)
+    assert cause in (tmp_path / "output/failure").read_text()
 
 
 def test_channels_split_among_hosts(tmp_path):

@@ -63,6 +63,11 @@ def test_val_data_wins_over_a_val_folder(tmp_path):
     assert labels(splits(tmp_path, tmp_path / "test").val) == [1]
 
 
+def test_val_data_may_be_another_data_sets_own_folder(tmp_path):
+    make(tmp_path, "one/a/1.jpg", "one/b/1.jpg", "two/train/a/1.jpg", "two/val/b/1.jpg")
+    assert splits(tmp_path / "one", tmp_path / "two").val == [(str(tmp_path / "two/val/b/1.jpg"), 1)]
+
+
 def test_a_seeded_share_of_each_class_is_held_out(tmp_path, caplog):
     sizes = {"a": 50, "b": 20, "c": 2, "d": 1}
     data = make(tmp_path / "one", *(f"{name}/{n}.jpg" for name, size in sizes.items() for n in range(size)))

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 
 import samestep
 from harness import real_data
+from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.common.images import MAX_PIXELS, list_images, open_rgb
 
 
@@ -49,6 +50,11 @@ def test_links_are_followed_but_never_back_up(tmp_path):
         (cat / name).symlink_to(target)
     (tmp_path / "elsewhere" / "back").symlink_to(cat)
     assert listed(cat) == ["a.jpg", "gone.jpg", "more/c.jpg"]
+
+
+def test_packed_paths_give_back_any_name():
+    names = ["/a/花.jpg", "b", "/not utf-8/\udcff.png"]
+    assert list(PackedPaths(names)) == names and PackedPaths(names)[-1] == names[2] and not list(PackedPaths([]))
 
 
 def test_every_png_of_the_suite_matches_libpng_on_white():

@@ -14,8 +14,15 @@ from safetensors.torch import save_file
 from torchvision import models
 
 import samestep
-from samestep.recipes.classification import downloads, networks
+from samestep.recipes.classification import networks
 from samestep.recipes.classification.networks import freeze_first_layers, make_network
+from samestep.recipes.classification.pretrained import load_body
+from samestep.recipes.common import downloads
+
+
+def loaded(name, num_classes, size, weights=None):
+    load_body(network := make_network(name, num_classes, size), weights)
+    return network
 
 
 def trainable(module):
@@ -33,8 +40,8 @@ def assert_same_body(network, original, head):
     [
         ("resnet", models.resnet18, 11_181_642, "fc"),
         ("densenet", models.densenet121, 6_964_106, "classifier"),
-        ("mobilenetv2", models.mobilenet_v2, 2_236_682, "classifier"),
-        ("mnasnet", models.mnasnet1_0, 3_115_122, "classifier"),
+        ("mobilenetv2", models.mobilenet_v2, 2_236_682, "classifier.1"),
+        ("mnasnet", models.mnasnet1_0, 3_115_122, "classifier.1"),
     ],
 )
 def test_a_reference_network_has_its_published_size_and_takes_torchvisions_weights(tmp_path, name, stock, count, head):
@@ -46,9 +53,10 @@ def test_a_reference_network_has_its_published_size_and_takes_torchvisions_weigh
         if "num_batches" not in key
     }
     torch.save(stored, tmp_path / "w.pth", _use_new_zipfile_serialization=False)
-    network = make_network(name, 10, 224, pretrained=True, weights=tmp_path / "w.pth")
+    network = loaded(name, 10, 224, weights=tmp_path / "w.pth")
     assert trainable(network.module) == count
-    assert getattr(network.module, head) is network.head
+    assert network.module.get_submodule(head) is network.head
+    assert not any(m.p for m in network.module.modules() if isinstance(m, torch.nn.Dropout))
     assert_same_body(network, original, head)
     assert {m.momentum for m in network.module.modules() if isinstance(m, torch.nn.BatchNorm2d)} == {0.1}
     network.module.load_state_dict(dict(network.module.state_dict()))  # as a resume does: without PyTorch's notes
@@ -58,7 +66,7 @@ def test_a_reference_network_has_its_published_size_and_takes_torchvisions_weigh
 def test_a_transformer_takes_weights_of_another_size_and_keeps_its_own_normalisation(tmp_path):
     original = timm.create_model("test_vit")
     save_file(original.state_dict(), tmp_path / "w.safetensors")
-    network = make_network("test_vit", 1000, 64, weights=tmp_path / "w.safetensors")
+    network = loaded("test_vit", 1000, 64, weights=tmp_path / "w.safetensors")
     assert network.has_fixed_size and network.mean == original.pretrained_cfg["mean"] == (0.5, 0.5, 0.5)
     assert torch.equal(network.module.blocks[0].attn.qkv.weight, original.blocks[0].attn.qkv.weight)
     assert not torch.equal(network.head.weight, original.head.weight)
@@ -69,7 +77,7 @@ def test_a_transformer_takes_weights_of_another_size_and_keeps_its_own_normalisa
 def test_weights_of_another_network_are_refused(tmp_path, name):
     save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "w.safetensors")
     with pytest.raises(samestep.InputError, match=rf"w\.safetensors does not fit '{name}'"):
-        make_network(name, 3, 64, weights=tmp_path / "w.safetensors")
+        loaded(name, 3, 64, weights=tmp_path / "w.safetensors")
 
 
 @pytest.mark.parametrize(("name", "meant"), [("mobilnetv2", "mobilenetv2"), ("resnet18.a1_1k", "resnet18.a1_in1k")])
@@ -100,9 +108,9 @@ def test_cached_hub_weights_need_no_hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
-    assert_same_body(make_network("timm/test_resnet.r160_in1k", 3, 64, pretrained=True), original, "fc")
+    assert_same_body(loaded("timm/test_resnet.r160_in1k", 3, 64), original, "fc")
     with pytest.raises(samestep.InputError, match=r"no route\n.*options\.weights"):
-        make_network("test_vit", 3, 64, pretrained=True)
+        loaded("test_vit", 3, 64)
 
 
 @pytest.fixture
@@ -123,9 +131,9 @@ def test_published_weights_are_downloaded_once(tmp_path, server, monkeypatch):
     file = file.rename(tmp_path / f"w-{hashlib.sha256(file.read_bytes()).hexdigest()[:8]}.pth")
     local = networks.REFERENCES["mobilenetv2"]._replace(url=f"{server}/{file.name}")
     monkeypatch.setitem(networks.REFERENCES, "mobilenetv2", local)
-    assert_same_body(make_network("mobilenetv2", 3, 224, pretrained=True), original, "classifier")
+    assert_same_body(loaded("mobilenetv2", 3, 224), original, "classifier")
     file.unlink()
-    assert_same_body(make_network("mobilenetv2", 3, 224, pretrained=True), original, "classifier")
+    assert_same_body(loaded("mobilenetv2", 3, 224), original, "classifier")
 
 
 @pytest.mark.parametrize(("name", "cause"), [("absent.pth", "404"), ("w-00000000.pth", "hash")])

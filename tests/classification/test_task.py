@@ -1,12 +1,13 @@
 """Preprocessing, losses and metrics against torchvision, timm and scikit-learn."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.metrics import log_loss, top_k_accuracy_score
+from sklearn.metrics import log_loss, recall_score, top_k_accuracy_score
 from timm.data.mixup import mixup_target
 from timm.loss import SoftTargetCrossEntropy
 from torch import nn
@@ -14,7 +15,7 @@ from torchvision import datasets, transforms
 
 import samestep
 from harness import real_data
-from samestep.recipes.classification.data import CenterCrop, Images
+from samestep.recipes.classification.data import Images, center_crop
 from samestep.recipes.classification.networks import Network
 from samestep.recipes.classification.recipe import build
 from samestep.recipes.classification.task import Classifier, Mixing
@@ -28,7 +29,7 @@ def job(**options):
 
 def linear_task(num_classes, **options):
     head = nn.Linear(3 * 8 * 8, num_classes)
-    return Classifier(Network(nn.Sequential(nn.Flatten(), head), head), **options)
+    return Classifier(Network(nn.Sequential(nn.Flatten(), head), head), list(map(str, range(num_classes))), **options)
 
 
 @pytest.mark.parametrize("split", ["train", "val"])
@@ -48,7 +49,7 @@ def test_the_published_preprocessing_equals_torchvisions(split):
 def test_any_shape_gives_a_square(tmp_path, size):
     Image.new("RGB", size, (9, 8, 7)).save(tmp_path / "a.png")
     for resize in (32, 37):
-        image, _ = Images([(str(tmp_path / "a.png"), 0)], CenterCrop(32, resize))[0]
+        image, _ = Images([(str(tmp_path / "a.png"), 0)], partial(center_crop, size=32, resize=resize))[0]
         assert image.shape == (32, 32, 3) and (image == torch.tensor([9, 8, 7])).all()
 
 
@@ -100,9 +101,14 @@ def test_metrics_equal_scikit_learns(num_classes):
     task = linear_task(num_classes, label_smoothing=0.2, mixing=Mixing(1, 1))
     batch = torch.randint(256, (200, 8, 8, 3), dtype=torch.uint8), torch.arange(200) % num_classes
     with torch.no_grad():
-        mine = {name: float(values.float().mean()) for name, values in task.evaluate(batch).items()}
+        results = task.evaluate(batch)
+        counts = results.pop("counts").value
+        mine = task.summarize(
+            {name: float(values.float().mean()) for name, values in results.items()} | {"counts": counts}
+        )
         truth, scores = batch[1].numpy(), np.asarray(task.predict(batch))
     theirs = {f"top{k}": top_k_accuracy_score(truth, scores, k=k) for k in (1, 5)}
+    theirs |= {f"top1/{n}": share for n, share in enumerate(recall_score(truth, scores.argmax(1), average=None))}
     assert mine == pytest.approx({"loss": log_loss(truth, scores), **theirs}, abs=1e-5)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,10 @@ from samestep import InputError, SampleError
 
 def labels_of(dataset, index=0):
     return dataset.source.read(index)[1]
+
+
+def stems(dataset):
+    return [Path(file).stem for file in dataset.source.files]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,7 @@ def test_a_bad_mask_is_named_with_the_cause(folders, scenes, tiny_job, values, c
 def test_a_damaged_mask_is_named(folders, tiny_job, length):
     file = folders / "valannot/1.png"
     file.write_bytes(file.read_bytes()[:length])
-    with pytest.raises(SampleError, match=r"valannot/1.png: the mask"):
+    with pytest.raises(SampleError, match=r"valannot/1.png: .*damaged"):
         tiny_job(folders).val[1]
 
 
@@ -147,7 +152,7 @@ def voc(tmp_path, scenes):
 
 def test_sbd_joins_voc_without_duplicates_or_validation_images(voc, tiny_job):
     job = tiny_job(voc)
-    assert [file.stem for file in job.train.files] == list("abde") and [file.stem for file in job.val.files] == ["c"]
+    assert stems(job.train) == list("abde") and stems(job.val) == ["c"]
     assert [np.unique(labels_of(job.train, n)).tolist() for n in (1, 2)] == [[20, 255], [0, 15]]
     assert len(job.metadata["classes"]) == 21 and job.metadata["classes"][15] == "person"
     assert len(tiny_job(voc, sbd=False).train) == len(tiny_job(voc / "VOCdevkit/VOC2012").train) == 2
@@ -157,7 +162,7 @@ def test_sbd_joins_voc_without_duplicates_or_validation_images(voc, tiny_job):
 def test_sbd_leaves_out_whichever_split_is_validated_on(voc, tiny_job):
     (voc / "VOCdevkit/VOC2012/ImageSets/Segmentation/own.txt").write_text("a\n")
     job = tiny_job(voc, train_split="val", val_split="own")
-    assert [file.stem for file in job.train.files] == list("bcde")
+    assert stems(job.train) == list("bcde")
 
 
 def test_faults_in_voc_and_sbd_are_named(voc, tiny_job, monkeypatch):

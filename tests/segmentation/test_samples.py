@@ -1,5 +1,4 @@
 import random
-import shutil
 
 import numpy as np
 import pytest
@@ -7,7 +6,6 @@ import torch
 from PIL import Image
 from torchvision.transforms.functional import normalize
 
-from samestep import SampleError
 from samestep.recipes.segmentation.samples import Augmentation, resized_window
 
 
@@ -73,19 +71,3 @@ def test_validation_images_stay_whole_or_are_cropped_at_the_centre(folders, tiny
     whole, cropped = (tiny_job(folders, eval_crop=crop, crop_size=40).val[0] for crop in (False, True))
     assert np.array_equal(whole["image"], Image.open(folders / "val/0.png"))
     assert all(np.array_equal(cropped[key], whole[key][:, 4:44]) for key in ("image", "label"))
-
-
-def test_the_cache_keeps_to_its_limit_and_changes_no_sample(tmp_path, scenes, tiny_job):
-    data = scenes.folders(tmp_path / "data", size=(300, 300))  # 450 kB each
-    cached, plain = (tiny_job(data, cache_megabytes=size, jitter=0.3).train for size in (1, 0))
-
-    def read(dataset, indices):
-        random.seed(0)
-        return [dataset[index] for index in indices]
-
-    expected = read(plain, [0, 1, 2, 0, 1])
-    np.testing.assert_equal(read(cached, [0, 1, 2, 0, 1]), expected)
-    shutil.rmtree(data)
-    np.testing.assert_equal(read(cached, [0, 1]), expected[:2])
-    with pytest.raises(SampleError):
-        cached[2]

@@ -1,7 +1,10 @@
 """`samestep train` as a SageMaker training job: hyperparameters and channels in, model and failure reason out."""
 
 import dataclasses
+import json
+import logging
 import shutil
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,10 +12,14 @@ from pydantic import ValidationError
 from samestep.cli.train import Arguments, TrainCommand, read_command
 from samestep.cluster.launchers import find_member
 from samestep.cluster.sagemaker import SageMaker
+from samestep.compat import sagemaker as script
 from samestep.config.check import explain
 from samestep.config.draft import Draft, read_source
 from samestep.errors import FINISHED, STOPPED, InputError
+from samestep.report.console import show_messages
 from samestep.settings import Count, PositiveCount, Settings
+
+logger = logging.getLogger(__name__)
 
 # The options that a channel is given as: the first that the recipe has, after one of the channel's own name.
 _TRAIN_CHANNELS = ("train", "training", "data")
@@ -30,9 +37,17 @@ class _Flags(Settings):
     reset_optimizer: bool | None = None
 
 
-def train_on_sagemaker(platform: SageMaker, arguments: Arguments) -> int:
+def train_on_sagemaker(platform: SageMaker, arguments: Arguments, script_flags: Sequence[str] = ()) -> int:
+    """Without a source or a recipe, this stands in for the example script, which may also be given `script_flags`."""
     try:
-        command = _read(platform, arguments)
+        given, arguments = _take_own_flags(platform, arguments)
+        if arguments.source is None and "recipe" not in given:
+            draft, platform, arguments = _as_script(platform, arguments, [*script_flags, *_take_script_flags(given)])
+        elif script_flags:
+            raise InputError("The example script's flags do not go with the hyperparameter 'source' or 'recipe'.")
+        else:
+            draft = read_source(arguments.source) if arguments.source else Draft({})
+        command = _command(platform, arguments, draft, given)
         member = find_member()
         if member.launcher == "none":
             status = command.launch(platform.first_member(command.arguments.nproc or _gpus(platform) or 1))
@@ -46,18 +61,56 @@ def train_on_sagemaker(platform: SageMaker, arguments: Arguments) -> int:
     return status
 
 
-def _read(platform: SageMaker, arguments: Arguments) -> TrainCommand:
+def _take_own_flags(platform: SageMaker, arguments: Arguments) -> tuple[dict[str, Any], Arguments]:
+    """The other hyperparameters, and the arguments with those that stand for them."""
     given: dict[str, Any] = {key: None if value == "" else value for key, value in platform.hyperparameters().items()}
     own = {name: given.pop(key) for key in list(given) if (name := key.replace("-", "_")) in _Flags.model_fields}
     try:
         flags = _Flags(**own).model_dump(exclude_none=True)
     except ValidationError as error:
         raise explain(error, _Flags, Draft(own, "hyperparameters")) from None
-    arguments = dataclasses.replace(arguments, out=arguments.out or str(platform.checkpoint_folder), **flags)
+    return given, dataclasses.replace(arguments, **flags)
+
+
+def _take_script_flags(given: dict[str, Any]) -> list[str]:
+    """Spelt as the toolkit would pass them: one letter gets one dash, and an empty value leaves a bare switch."""
+    known, words = script.script_flags()._option_string_actions, []
+    for key in list(given):
+        if (flag := f"-{key}" if len(key) == 1 else f"--{key}") in known:
+            value = given.pop(key)
+            words.append(flag if value is None else f"{flag}={value if isinstance(value, str) else json.dumps(value)}")
+    return words
+
+
+def _as_script(platform: SageMaker, arguments: Arguments, words: list[str]) -> tuple[Draft, SageMaker, Arguments]:
+    given, member, hosts = script.script_flags().read(words), find_member(), platform.hosts()[0]
+    if not given.train_dir and not platform.channels().keys() & set(_TRAIN_CHANNELS):
+        raise InputError(
+            "Nothing to train. Give the hyperparameter 'source': a preset, or a YAML file in the image; "
+            "or, for the example script's classifier, a channel 'train'."
+        )
+    if member.launcher == "none":
+        stated = _gpus(platform) if given.num_gpus is None else given.num_gpus
+        arguments = dataclasses.replace(arguments, nproc=arguments.nproc or stated or 1)
+    processes = len(hosts) * (arguments.nproc or 1) if member.launcher == "none" else member.size
+    translation = script.translate([f"--hosts={json.dumps(hosts)}", *words], processes)
+    show_messages(member.local_rank == 0)
+    logger.info("There is no 'source', so the hyperparameters are read as the example script's flags.")
+    for warning in translation.warnings:
+        logger.warning("%s", warning)
+    draft = Draft(translation.config, "hyperparameters")
+    for option in draft.values["options"].keys() & {"data", "val_data"}:  # a folder that is named wins over a channel
+        draft.set(f"options.{option}", folder := draft.values["options"][option], folder)
+    # Here the two folders keep their own meanings: the run is in one, and its model is handed over in the other.
+    draft.values.pop("checkpoint", None)
+    if given.model_dir:
+        platform = dataclasses.replace(platform, environment={**platform.environment, "SM_MODEL_DIR": given.model_dir})
+    return draft, platform, dataclasses.replace(arguments, out=arguments.out or given.model_chkpt_dir)
+
+
+def _command(platform: SageMaker, arguments: Arguments, draft: Draft, given: dict[str, Any]) -> TrainCommand:
+    arguments = dataclasses.replace(arguments, out=arguments.out or str(platform.checkpoint_folder))
     channels = platform.channels()
-    if arguments.source is None and "recipe" not in given:
-        raise InputError("Nothing to train. Give the hyperparameter 'source': a preset, or a YAML file in the image.")
-    draft = read_source(arguments.source) if arguments.source else Draft({})
     draft.override_place = "hyperparameters"
     for assignment in arguments.overrides:
         draft.override(assignment)
@@ -98,7 +151,7 @@ def _hand_over(platform: SageMaker, command: TrainCommand, status: int, is_first
             for path in (path for path in paths if path.exists()):
                 if path.is_dir():
                     shutil.copytree(path, target / path.name, dirs_exist_ok=True)
-                else:
+                elif path.parent != target:  # the script's two folders may be the same
                     shutil.copyfile(path, target / path.name)
     if status in (FINISHED, STOPPED):
         platform.failure_file.unlink(missing_ok=True)  # from an attempt that a restart has made good

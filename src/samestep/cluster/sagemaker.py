@@ -71,9 +71,10 @@ class SageMaker:
     def is_split(self, channel: str) -> bool:
         """Whether each host has only its share of this channel."""
         settings = self._config("inputdataconfig", "SM_INPUT_DATA_CONFIG").get(channel, {})
-        return settings.get("S3DistributionType") == "ShardedByS3Key" and len(self._hosts()[0]) > 1
+        return settings.get("S3DistributionType") == "ShardedByS3Key" and len(self.hosts()[0]) > 1
 
-    def _hosts(self) -> tuple[list[str], str]:
+    def hosts(self) -> tuple[list[str], str]:
+        """Those that train together, and this one."""
         resources = self._config("resourceconfig", "SM_RESOURCE_CONFIG")
         hosts = resources.get("hosts") or _parsed(self.environment.get("SM_HOSTS")) or ["algo-1"]
         current = resources.get("current_host") or self.environment.get("SM_CURRENT_HOST", hosts[0])
@@ -86,7 +87,7 @@ class SageMaker:
 
     def first_member(self, processes: int) -> Member:
         """The first of this host's processes."""
-        hosts, current = self._hosts()
+        hosts, current = self.hosts()
         resources = self._config("resourceconfig", "SM_RESOURCE_CONFIG")
         return Member(
             rank=hosts.index(current) * processes,

@@ -1,17 +1,17 @@
-"""The four reference networks and any timm model, each with a new head."""
+"""The four reference networks and any timm model, each with a new head and under its library's own keys."""
 
 import difflib
-import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
 from torchvision import models
 
 import samestep
-from samestep.recipes.classification import downloads
+from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
+
+TIMM_ERRORS = (RuntimeError, AssertionError, KeyError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,24 @@ class Network:
     module: nn.Module
     head: nn.Module
     """The new layer inside `module`."""
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    has_fixed_size: bool = False
+    name: str = ""
+    """A key of `REFERENCES`, or timm's own."""
+    card: Any = None
+    """What timm knows of it. A torchvision network has none."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """What its library needs to build it again, beside the number of classes."""
+
+    @property
+    def mean(self) -> tuple[float, ...]:
+        return tuple(self.card.mean) if self.card else IMAGENET_MEAN
+
+    @property
+    def std(self) -> tuple[float, ...]:
+        return tuple(self.card.std) if self.card else IMAGENET_STD
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return "img_size" in self.arguments
 
 
 class _MNASNet(models.MNASNet):
@@ -37,64 +52,57 @@ class _MNASNet(models.MNASNet):
 
 class Reference(NamedTuple):
     make: Callable[[], nn.Module]
+    architecture: str
     head_name: str
-    num_features: int
     url: str
 
 
 REFERENCES = {
-    "resnet": Reference(models.resnet18, "fc", 512, models.ResNet18_Weights.IMAGENET1K_V1.url),
-    "densenet": Reference(models.densenet121, "classifier", 1024, models.DenseNet121_Weights.IMAGENET1K_V1.url),
-    "mobilenetv2": Reference(models.mobilenet_v2, "classifier", 1280, models.MobileNet_V2_Weights.IMAGENET1K_V1.url),
-    "mnasnet": Reference(_MNASNet, "classifier", 1280, models.MNASNet1_0_Weights.IMAGENET1K_V1.url),
+    "resnet": Reference(models.resnet18, "resnet18", "fc", models.ResNet18_Weights.IMAGENET1K_V1.url),
+    "densenet": Reference(
+        models.densenet121, "densenet121", "classifier", models.DenseNet121_Weights.IMAGENET1K_V1.url
+    ),
+    "mobilenetv2": Reference(
+        models.mobilenet_v2, "mobilenet_v2", "classifier.1", models.MobileNet_V2_Weights.IMAGENET1K_V1.url
+    ),
+    "mnasnet": Reference(_MNASNet, "mnasnet1_0", "classifier.1", models.MNASNet1_0_Weights.IMAGENET1K_V1.url),
 }
 
 
-def make_network(
-    name: str, num_classes: int, image_size: int, *, pretrained: bool = False, weights: Path | None = None
-) -> Network:
-    """All but the head starts from `weights` if given, and otherwise, if `pretrained`, from the published ones."""
+def make_network(name: str, num_classes: int, image_size: int) -> Network:
+    """With random weights."""
     if name not in REFERENCES:
-        return _timm_network(name.removeprefix("timm/"), num_classes, image_size, pretrained, weights)
+        return _timm_network(name.removeprefix("timm/"), num_classes, image_size)
     reference = REFERENCES[name]
     module = reference.make()
-    setattr(module, reference.head_name, head := nn.Linear(reference.num_features, num_classes))
-    network = Network(module, head)
-    if file := weights or (downloads.from_url(reference.url) if pretrained else None):
-        # The published DenseNet file is so old that it says `norm.1` for `norm1`.
-        stored = {re.sub(r"(denselayer\d+\.\w+)\.(\d)\.", r"\1\2.", key): value for key, value in _read(file).items()}
-        own = module.state_dict()
-        names = _body_names(network)
-        _require_fit([n for n in names if getattr(stored.get(n), "shape", None) != own[n].shape], name, file)
-        own.update({n: stored[n] for n in names})
-        module.load_state_dict(own)
-    return network
+    head = nn.Linear(module.get_submodule(reference.head_name).in_features, num_classes)  # type: ignore[arg-type]
+    module.set_submodule(reference.head_name, head)
+    for layer in module.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0  # the SageMaker example removes it along with the old head
+        elif isinstance(layer, nn.ReLU6):
+            layer.inplace = False  # in place, it first copies its input for the backward pass
+    return Network(module, head, name)
 
 
-def _timm_network(name: str, num_classes: int, image_size: int, pretrained: bool, weights: Path | None) -> Network:
+def _timm_network(name: str, num_classes: int, image_size: int) -> Network:
     import timm  # slow to import, and the reference networks do without
 
     card = _timm_card(name)
     arguments: dict[str, Any] = {"img_size": image_size} if card.fixed_input_size else {}
-    file = weights or (_timm_download(name, card) if pretrained else None)
-    stored = _read(file) if file else {}
-    if file:
-        # timm then adapts what needs it, such as a position embedding, and drops the head as being of another size.
-        arguments |= {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": stored, "num_classes": 0}}
     try:
         module = timm.create_model(name, num_classes=num_classes, **arguments)
-    except (RuntimeError, AssertionError, KeyError, ValueError) as error:
-        cause = " ".join(str(error).split())[:300]
-        if weights:
-            raise samestep.InputError(f"options.weights: {weights} does not fit '{name}': {cause}") from None
-        raise samestep.InputError(f"options.model: timm cannot build '{name}' at {image_size} px: {cause}") from None
-    module.pretrained_cfg.pop("state_dict", None)
+    except TIMM_ERRORS as error:
+        raise samestep.InputError(
+            f"timm cannot build '{name}' at {image_size} px: {in_one_line(error)}", key="options.model"
+        ) from None
     head = module.get_classifier()
     head = head if isinstance(head, nn.Module) else nn.ModuleList(head)  # distilled models have two
-    network = Network(module, head, tuple(card.mean), tuple(card.std), card.fixed_input_size)
-    if weights:
-        _require_fit([n for n in _body_names(network) if n not in stored], name, weights)
-    return network
+    return Network(module, head, name, card, arguments)
+
+
+def in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
 
 
 def _timm_card(name: str) -> Any:
@@ -108,40 +116,9 @@ def _timm_card(name: str) -> Any:
     nearest = difflib.get_close_matches(name.lower(), [*REFERENCES, *timm.list_models(), *timm.list_pretrained()], n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
     raise samestep.InputError(
-        f"options.model: there is no network '{name}'.{hint} It is {', '.join(REFERENCES)}, or a timm model's name."
+        f"there is no network '{name}'.{hint} It is {', '.join(REFERENCES)}, or a timm model's name.",
+        key="options.model",
     )
-
-
-def _timm_download(name: str, card: Any) -> Path:
-    if card.hf_hub_id:
-        return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
-    if card.url:
-        return downloads.from_url(card.url)
-    raise samestep.InputError(
-        f"options.pretrained: timm has no weights for '{name}'. "
-        "Name a file in options.weights, or set options.pretrained=false."
-    )
-
-
-def _read(file: Path) -> dict[str, Any]:
-    stored = samestep.load_weights(file)
-    from_a_run = {key.removeprefix("net."): value for key, value in stored.items() if key.startswith("net.")}
-    return from_a_run or stored
-
-
-def _body_names(network: Network) -> list[str]:
-    """What a weights file must hold. Older ones lack batch norm's counter, which changes no result."""
-    head = set(map(id, network.head.state_dict(keep_vars=True).values()))
-    own = network.module.state_dict(keep_vars=True)
-    return [name for name, value in own.items() if id(value) not in head and not name.endswith("num_batches_tracked")]
-
-
-def _require_fit(unmatched: list[str], name: str, file: Path) -> None:
-    if unmatched:
-        raise samestep.InputError(
-            f"options.weights: {file} does not fit '{name}': {len(unmatched)} weights, such as {unmatched[0]}, are "
-            "missing or of another shape. Set options.model to the network that the file is for."
-        )
 
 
 def freeze_first_layers(network: Network, share: float) -> None:

@@ -2,8 +2,9 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -42,6 +43,15 @@ def _cut(images: Tensor, own: float) -> tuple[Tensor, float]:
     return mixed, 1 - (side / size) ** 2
 
 
+def _store_head_once(task: "Classifier", state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    for key in [key for key in state if key.startswith(f"{prefix}head.")]:
+        del state[key]
+
+
+def _expect_head_once(task: "Classifier", keys: Any) -> None:
+    keys.missing_keys[:] = [key for key in keys.missing_keys if not key.startswith("head.")]
+
+
 class Classifier(samestep.Task):
     """Takes N×H×W×3 uint8 images."""
 
@@ -51,13 +61,17 @@ class Classifier(samestep.Task):
     def __init__(
         self,
         network: Network,
+        classes: Sequence[str],
         label_smoothing: float = 0.0,
         mixing: Mixing | None = None,
         fixed_statistics: bool = False,
     ) -> None:
         super().__init__()
-        self.net = network.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.net = network.module
         self.head = network.head  # a second name, so that one pattern in optimizer.groups fits every network
+        self.register_state_dict_post_hook(_store_head_once)
+        self.register_load_state_dict_post_hook(_expect_head_once)
+        self.classes = classes
         self.label_smoothing = label_smoothing
         self.mixing = mixing or Mixing()
         self.fixed_statistics = fixed_statistics
@@ -93,12 +107,22 @@ class Classifier(samestep.Task):
         loss = cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
         return loss, (logits.argmax(1) == labels).float().mean()
 
-    def evaluate(self, batch: Batch) -> dict[str, Tensor]:
+    def evaluate(self, batch: Batch) -> dict[str, Any]:
         images, labels = batch
         logits = self(images)
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-        return {"loss": cross_entropy(logits, labels, reduction="none"), "top1": hits[:, 0], "top5": hits.any(1)}
+        counts = [part.bincount(minlength=len(self.classes)) for part in (labels[hits[:, 0]], labels)]
+        return {
+            "loss": cross_entropy(logits, labels, reduction="none"),
+            "top1": hits[:, 0],
+            "top5": hits.any(1),
+            "counts": samestep.Sum(torch.stack(counts)),
+        }
 
-    def predict(self, batch: Batch) -> Tensor:
-        """Class probabilities."""
-        return self(batch[0]).float().softmax(1)
+    def summarize(self, totals: dict[str, Any]) -> dict[str, Any]:
+        by_class = zip(self.classes, *totals.pop("counts").tolist(), strict=True)
+        return totals | {f"top1/{name}": right / seen for name, right, seen in by_class if seen}
+
+    def predict(self, batch: Batch | Tensor) -> Tensor:
+        """Class probabilities, for a batch or for its images alone."""
+        return self(batch if isinstance(batch, Tensor) else batch[0]).float().softmax(1)

@@ -1,7 +1,7 @@
 """Finding image files, and reading them as a viewer would show them."""
 
+import contextlib
 import os
-import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,14 +10,15 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 import samestep
+from samestep.recipes.common.folders import list_files
 
 IMAGE_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MAX_PIXELS = 128_000_000
 """Larger images are refused before they are decoded."""
 
 # Content decides, as downloads are often misnamed. Formats that Pillow hands to other programs, such as EPS, are out.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "AVIF")
-_HOUSEKEEPING = ("__MACOSX", "@eaDir")  # left by macOS's zip and by Synology's thumbnails
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,52 +30,19 @@ _UPRIGHT = {
 }
 
 
-def normal_name(name: str) -> str:
-    """One spelling for names that look the same: macOS stores `é` as two code points, most others as one."""
-    return unicodedata.normalize("NFC", name)
-
-
-def visible_entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
-    """What a folder holds that is not hidden, in the same order on every machine."""
-    try:
-        with os.scandir(folder) as entries:
-            found = [entry for entry in entries if entry.name[0] != "." and entry.name not in _HOUSEKEEPING]
-    except OSError as error:
-        raise samestep.InputError(f"Cannot list the folder {os.fspath(folder)}: {error.strerror}.") from None
-    return sorted(found, key=lambda entry: (normal_name(entry.name), entry.name))
-
-
-def is_folder(entry: os.DirEntry[str]) -> bool:
-    try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
-
-
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
     """The image files at any depth, in a fixed order. Links are followed, unless they lead back up."""
-    root = Path(folder)
-    above = {os.path.realpath(parent) for parent in root.absolute().parents}
-    return list(_walk(root, above.union(map(str, Path(os.path.realpath(root)).parents))))
+    return list(map(Path, image_files(folder)))
 
 
-def _walk(folder: Path, above: set[str]) -> Iterator[Path]:
-    real = os.path.realpath(folder)
-    if real in above:
-        return
-    for entry in visible_entries(folder):
-        if is_folder(entry):
-            yield from _walk(folder / entry.name, above | {real})
-        # A broken link is listed, so that it is reported when read.
-        elif entry.name.lower().endswith(IMAGE_EXTENSIONS) and (entry.is_symlink() or entry.is_file()):
-            yield folder / entry.name
+def image_files(folder: str | os.PathLike[str]) -> Iterator[str]:
+    """The same as text, which takes a fraction of the time and memory. Each starts with `folder` and a separator."""
+    return list_files(folder, IMAGE_EXTENSIONS)
 
 
-def open_rgb(path: str | os.PathLike[str], *, at_least: int | None = None) -> Image.Image:
-    """An upright 8-bit RGB image, with white behind whatever was transparent.
-
-    Given `at_least`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides then keep that many pixels.
-    """
+@contextlib.contextmanager
+def decoded(path: str | os.PathLike[str], at_least: int | None = None) -> Iterator[Image.Image]:
+    """A file's image as it is stored. Any failure, also in the block that uses it, becomes a `SampleError`."""
     Image.init()
     try:
         with warnings.catch_warnings(action="ignore"), Path(path).open("rb") as stream:
@@ -84,15 +52,29 @@ def open_rgb(path: str | os.PathLike[str], *, at_least: int | None = None) -> Im
             if at_least is not None:
                 image.draft(None, (at_least, at_least))
             image.load()
-            turn = _turn_of(image)
-            rgb = _as_rgb(image)
+            yield image
     except MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise a dozen kinds
         raise samestep.SampleError(path, _reason(error)) from None
+
+
+def open_rgb(path: str | os.PathLike[str], *, at_least: int | None = None) -> Image.Image:
+    """An upright 8-bit RGB image, with white behind whatever was transparent.
+
+    Given `at_least`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides then keep that many pixels.
+    """
+    with decoded(path, at_least) as image:
+        turn, rgb = turn_of(image), _as_rgb(image)
     rgb = rgb.copy() if turn is None else rgb.transpose(turn)  # either way a plain image, tied to no file
     rgb.info = {}
     return rgb
+
+
+@samestep.cached
+def cached_rgb(path: str, at_least: int | None = None) -> np.ndarray:
+    """`open_rgb` as an H×W×3 array. A run decodes it once, while its cache has room."""
+    return np.asarray(open_rgb(path, at_least=at_least))
 
 
 def _reason(error: Exception) -> str:
@@ -105,7 +87,8 @@ def _reason(error: Exception) -> str:
     return f"the image is damaged ({error})"
 
 
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
+def turn_of(image: Image.Image) -> Image.Transpose | None:
+    """What makes it upright."""
     try:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged EXIF data does not spoil the pixels

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep import InputError
-from samestep.recipes.common.images import list_images
+from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.segmentation.masks import LabelMap
-from samestep.recipes.segmentation.sources import MaskFiles, refuse_missing, require_files
+from samestep.recipes.segmentation.sources import MaskFiles, refuse_missing, require_images
 
 _NAMES = {
     7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole", 19: "traffic light",
@@ -30,7 +30,7 @@ class Cityscapes:
         folder = self.root / "leftImg8bit" / name
         if not folder.is_dir():
             raise InputError(f"Cityscapes has no split '{name}': there is no folder {folder}.")
-        files = require_files(list_images(folder), folder)
+        files = list(map(Path, require_images(folder)))
         masks = [
             (self.root / "gtFine" / name / file.relative_to(folder)).with_name(
                 f"{file.stem.removesuffix('_leftImg8bit')}_gtFine_labelIds.png"
@@ -40,4 +40,5 @@ class Cityscapes:
         refuse_missing("mask", [(file, mask) for file, mask in zip(files, masks, strict=True) if not mask.is_file()])
         classes = {number: label for label, number in enumerate(_NAMES)}
         others = set(range(-1, 256)) - set(classes)
-        return MaskFiles(files, masks, LabelMap(classes, others, "Cityscapes' label ids fit in 8 bits"))
+        label_map = LabelMap(classes, others, "Cityscapes' label ids fit in 8 bits")
+        return MaskFiles(PackedPaths(files), PackedPaths(masks), label_map)

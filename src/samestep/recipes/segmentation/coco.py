@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from samestep import InputError, SampleError
-from samestep.recipes.common.images import open_rgb
+from samestep import InputError, SampleError, cached
+from samestep.recipes.common.extras import import_extra
+from samestep.recipes.common.folders import PackedPaths
+from samestep.recipes.common.images import cached_rgb
 from samestep.recipes.segmentation import voc
-from samestep.recipes.segmentation.masks import import_extra
-from samestep.recipes.segmentation.sources import refuse_missing
+from samestep.recipes.segmentation.sources import refuse_missing, size_text
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _Record(NamedTuple):
 
 
 def _codec() -> ModuleType:
-    return import_extra("pycocotools.mask", "Reading COCO's masks")
+    return import_extra("pycocotools.mask", "Reading COCO's masks", "segmentation")
 
 
 @dataclass(frozen=True)
@@ -63,24 +63,29 @@ class Coco:
         folder = self.root / split if (self.root / split).is_dir() else self.root / "images" / split
         files = [folder / record.file_name for record in records]
         refuse_missing("image", [(annotations, file) for file in files if not file.is_file()])
-        return CocoImages(files, records)
+        return CocoImages(PackedPaths(files), records)
 
 
 @dataclass(frozen=True)
 class CocoImages:
-    files: list[Path]
+    files: PackedPaths
     records: list[_Record]
 
-    def read(self, index: int) -> tuple[Image.Image, np.ndarray]:
-        image, (_, height, width, instances) = open_rgb(self.files[index]), self.records[index]
-        if image.size != (width, height):
-            reason = f"the image is {image.width}×{image.height}, but its annotations are for {width}×{height}"
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        pixels, (_, height, width, instances) = cached_rgb(self.files[index]), self.records[index]
+        if pixels.shape[:2] != (height, width):
+            reason = f"the image is {size_text(pixels)}, but its annotations are for {width}×{height}"
             raise SampleError(self.files[index], reason)
-        labels = np.zeros((height, width), np.uint8)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # pycocotools on NumPy 2
-            for label, code in reversed(instances):  # the earlier instance is painted over the later
-                labels[_codec().decode({"size": [height, width], "counts": code}) != 0] = label
-        return image, labels
+        return pixels, _painted(height, width, instances)
+
+
+@cached
+def _painted(height: int, width: int, instances: list[tuple[int, str]]) -> np.ndarray:
+    labels = np.zeros((height, width), np.uint8)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # pycocotools on NumPy 2
+        for label, code in reversed(instances):  # the earlier instance is painted over the later
+            labels[_codec().decode({"size": [height, width], "counts": code}) != 0] = label
+    return labels
 
 
 def _cached_records(annotations: Path) -> list[_Record]:

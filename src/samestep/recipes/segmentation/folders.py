@@ -1,13 +1,15 @@
 """Plain folders of images and masks, paired by stem."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from samestep import InputError
-from samestep.recipes.common.images import list_images, normal_name
+from samestep.recipes.common.folders import PackedPaths, normal_name
+from samestep.recipes.common.images import image_files
 from samestep.recipes.segmentation.masks import IGNORE, LabelMap
-from samestep.recipes.segmentation.sources import MaskFiles, refuse_missing, require_files
+from samestep.recipes.segmentation.sources import MaskFiles, refuse_missing, require_images
 
 logger = logging.getLogger(__name__)
 
@@ -52,23 +54,23 @@ class Folders:
                 f"Expected {FORMS.replace('SPLIT', name)}. options.{option} names another split, or null for none."
             )
         image_folder, mask_folder = folders
-        files = require_files(list_images(image_folder), image_folder)
+        files = require_images(image_folder)
         stems = [_stem(file, image_folder) for file in files]
         masks = _masks_by_stem(mask_folder)
         lacking = [(file, stem) for file, stem in zip(files, stems, strict=True) if stem not in masks]
         refuse_missing("mask", [(file, f"{mask_folder / stem}.png, or another extension") for file, stem in lacking])
         if spare := sorted(masks.keys() - set(stems)):
             logger.warning("Masks without an image are left out: %d, such as %s.", len(spare), masks[spare[0]])
-        return MaskFiles(files, [masks[stem] for stem in stems], self._label_map)
+        return MaskFiles(PackedPaths(files), PackedPaths(masks[stem] for stem in stems), self._label_map)
 
 
-def _stem(file: Path, folder: Path) -> str:
-    return normal_name(file.relative_to(folder).with_suffix("").as_posix())
+def _stem(file: str, folder: Path) -> str:
+    return normal_name(file.removeprefix(f"{folder}{os.sep}").rpartition(".")[0])
 
 
-def _masks_by_stem(folder: Path) -> dict[str, Path]:
-    masks: dict[str, Path] = {}
-    for file in list_images(folder):
+def _masks_by_stem(folder: Path) -> dict[str, str]:
+    masks: dict[str, str] = {}
+    for file in image_files(folder):
         if (first := masks.setdefault(_stem(file, folder), file)) != file:
             raise InputError(f"{first} and {file} are masks of the same image. Remove one.")
     return masks
@@ -77,12 +79,15 @@ def _masks_by_stem(folder: Path) -> dict[str, Path]:
 def _class_names(root: Path, classes: int | Sequence[str] | None) -> list[str]:
     if classes is None:
         raise InputError(
-            f"options.classes: this is needed, as {root} holds plain folders. Give the number of classes, or their "
-            "names in the order of their labels, such as options.classes=[sky,road,car]."
+            f"this is needed, as {root} holds plain folders. Give the number of classes, or their "
+            "names in the order of their labels, such as options.classes=[sky,road,car].",
+            key="options.classes",
         )
     if not 2 <= (count := classes if isinstance(classes, int) else len(classes)) <= IGNORE:
-        raise InputError(f"options.classes: there must be 2 to {IGNORE} classes, background included, not {count}.")
+        raise InputError(
+            f"there must be 2 to {IGNORE} classes, background included, not {count}.", key="options.classes"
+        )
     names = [str(label) for label in range(count)] if isinstance(classes, int) else list(classes)
     if twice := [name for name in names if names.count(name) > 1]:
-        raise InputError(f"options.classes: '{twice[0]}' is there twice. Give each class its own name.")
+        raise InputError(f"'{twice[0]}' is there twice. Give each class its own name.", key="options.classes")
     return names

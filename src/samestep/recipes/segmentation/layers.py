@@ -12,19 +12,37 @@ LEAKY_SLOPE = 0.01
 
 
 def resize(x: Tensor, size: Sequence[int]) -> Tensor:
-    return x if x.shape[-2:] == tuple(size) else F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
+    if all(map(_surely_equal, x.shape[-2:], size)):
+        return x
+    return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
 
 
-def scaled_size(x: Tensor, factor: float) -> tuple[int, int]:
-    """An odd side stays aligned with its corners: 97 halves to 49, and 49 doubles to 97."""
-    height, width = (int((side - 1) * factor + 1) if side % 2 else int(side * factor) for side in x.shape[-2:])
+def _surely_equal(side: int | torch.SymInt, other: int | torch.SymInt) -> bool:
+    """In a graph that is exported for any size, sides are formulas, and those of the example must not decide."""
+    return (
+        str(side) == str(other) if isinstance(side, torch.SymInt) or isinstance(other, torch.SymInt) else side == other
+    )
+
+
+def scaled_size(x: Tensor, move: int) -> tuple[int, int]:
+    """Its size one level down (1) or up (-1). An odd side stays aligned with its corners: 97, 49, and back to 97."""
+    sides = x.shape[-2:]
+    height, width = ((side + 1) // 2 if move == 1 else 2 * side - side % 2 for side in sides) if move else sides
     return height, width
 
 
 def conv(
-    inputs: int, outputs: int, kernel: int, *, stride: int = 1, dilation: int = 1, groups: int = 1, bias: bool = False
+    inputs: int,
+    outputs: int,
+    kernel: int,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    groups: int = 1,
+    bias: bool = False,
+    kind: type[nn.Conv2d] = nn.Conv2d,
 ) -> nn.Conv2d:
-    layer = nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias)
+    layer = kind(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias)
     nn.init.kaiming_normal_(layer.weight)
     return layer
 
@@ -45,7 +63,7 @@ class Subsample(nn.Module):
 
 class Halve(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return resize(x, scaled_size(x, 0.5))
+        return resize(x, scaled_size(x, 1))
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep import InputError
-from samestep.recipes.common.images import visible_entries
+from samestep.recipes.common.folders import visible_entries
 from samestep.recipes.segmentation.cityscapes import Cityscapes
 from samestep.recipes.segmentation.coco import Coco
 from samestep.recipes.segmentation.folders import FORMS, Folders, find_folders
-from samestep.recipes.segmentation.sources import Layout
+from samestep.recipes.segmentation.sources import Layout, Source
 from samestep.recipes.segmentation.voc import Voc
 
 
@@ -17,7 +17,7 @@ def recognize(
     train_split: str | None,
     val_split: str | None,
     classes: int | Sequence[str] | None,
-    ignore_label: int | Sequence[int] | None,
+    ignored: Sequence[int],
     sbd: Path | bool,
 ) -> Layout:
     """The published sets bring their own classes and ignore label; the two options are for plain folders."""
@@ -25,20 +25,43 @@ def recognize(
     if not splits:
         raise InputError("options.train_split and options.val_split are both empty, so there is nothing to do.")
     if not root.is_dir():
-        raise InputError(f"options.data: there is no folder {root}.")
+        raise InputError(f"there is no folder {root}.", key="options.data")
     layout = Cityscapes.find(root) or Voc.find(root, sbd, val_split) or Coco.find(root)
     if isinstance(sbd, Path) and not isinstance(layout, Voc):
-        raise InputError(f"options.sbd: SBD adds to PASCAL VOC, which {root} does not hold. Remove this key.")
+        raise InputError(f"SBD adds to PASCAL VOC, which {root} does not hold. Remove this key.", key="options.sbd")
     if layout is not None:
         return layout
     if any(find_folders(root, split) for split in splits):
-        return Folders(root, classes, [ignore_label] if isinstance(ignore_label, int) else ignore_label or [])
+        return Folders(root, classes, ignored)
+    raise _unknown("options.data", root, splits[0])
+
+
+def other_validation(folder: Path, split: str, trained: Layout, ignored: Sequence[int]) -> Source:
+    """`folder` is a data set that has the split, or else the split's own folder of a plain layout."""
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}.", key="options.val_data")
+    if published := Cityscapes.find(folder) or Voc.find(folder, True, split) or Coco.find(folder):
+        if list(published.classes) != list(trained.classes):
+            raise InputError(
+                f"{folder} holds {published.name}, whose {len(published.classes)} classes are not "
+                f"the {len(trained.classes)} of options.data. Give it data with the same classes.",
+                key="options.val_data",
+            )
+        return published.split(split, training=False)
+    for root, name in ((folder, split), (folder.parent, folder.name), (folder.parent.parent, folder.name)):
+        if (found := find_folders(root, name)) and found[0].is_relative_to(folder):
+            return Folders(root, trained.classes, ignored).split(name, training=False)
+    raise _unknown("options.val_data", folder, split)
+
+
+def _unknown(key: str, root: Path, split: str) -> InputError:
     names = [entry.name for entry in visible_entries(root)]
-    raise InputError(
-        f"options.data: {root} is in no known layout. It holds {', '.join(names[:8]) or 'nothing'}"
+    return InputError(
+        f"{root} is in no known layout. It holds {', '.join(names[:8]) or 'nothing'}"
         f"{' and more' if len(names) > 8 else ''}. Expected one of:\n"
         "  Cityscapes: leftImg8bit/ and gtFine/\n"
         "  PASCAL VOC: JPEGImages/, SegmentationClass/ and ImageSets/\n"
         "  COCO: images/ and annotations/instances_train2017.json\n"
-        f"  plain folders: {FORMS.replace('SPLIT', splits[0])}"
+        f"  plain folders: {FORMS.replace('SPLIT', split)}",
+        key=key,
     )

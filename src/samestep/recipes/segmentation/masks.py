@@ -1,49 +1,29 @@
 """Reading a mask's numbers, and turning them into classes."""
 
-import warnings
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
 
-from samestep import InputError, SampleError
-from samestep.recipes.common.images import MAX_PIXELS
+from samestep import SampleError, cached
+from samestep.recipes.common.extras import import_extra
+from samestep.recipes.common.images import decoded, turn_of
 
 IGNORE = 255
 """The label of a pixel that is neither trained on nor scored."""
 
-_FORMATS = ("PNG", "BMP", "TIFF", "PPM", "JPEG", "WEBP", "GIF")
 _UNKNOWN = -1
 
 
-def import_extra(module: str, purpose: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        raise InputError(f"{purpose} needs {package}. Install it: pip install 'samestep[segmentation]'") from None
-
-
-def read_mask(file: Path) -> np.ndarray:
+@cached
+def read_mask(file: str) -> np.ndarray:
     """The number stored for each pixel: the grey value, or the index in a palette."""
-    if file.suffix == ".mat":
+    if file.endswith(".mat"):
         return _read_sbd(file)
-    Image.init()
-    try:
-        with warnings.catch_warnings(action="ignore"), file.open("rb") as stream:
-            image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)  # as its photograph is
-            values = np.asarray(image.getchannel(0) if image.mode in ("LA", "PA") else image)
-    except UnidentifiedImageError:
-        raise SampleError(file, "the mask is empty, damaged or not an image") from None
-    except Exception as error:  # Pillow's decoders raise a dozen kinds
-        raise SampleError(file, f"the mask cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    with decoded(file) as image:
+        if (turn := turn_of(image)) is not None:  # as its photograph is
+            image = image.transpose(turn)
+        values = np.asarray(image.getchannel(0) if image.mode in ("LA", "PA") else image)
     if values.ndim != 2:
         raise SampleError(
             file,
@@ -55,10 +35,10 @@ def read_mask(file: Path) -> np.ndarray:
     return values.astype(np.uint8) if values.dtype == bool else values
 
 
-def _read_sbd(file: Path) -> np.ndarray:
-    reader = import_extra("scipy.io", "Reading SBD's masks")
+def _read_sbd(file: str) -> np.ndarray:
+    reader = import_extra("scipy.io", "Reading SBD's masks", "segmentation")
     try:
-        with file.open("rb") as stream:
+        with Path(file).open("rb") as stream:
             values = np.asarray(reader.loadmat(stream, variable_names=["GTcls"])["GTcls"]["Segmentation"][0, 0])
     except Exception as error:
         raise SampleError(file, f"this is no MATLAB file with the field GTcls.Segmentation ({error!r})") from None
@@ -77,7 +57,7 @@ class LabelMap:
         self._table[[number - self._lowest for number in known]] = list(known.values())
         self._advice = advice
 
-    def apply(self, values: np.ndarray, file: Path) -> np.ndarray:
+    def apply(self, values: np.ndarray, file: str) -> np.ndarray:
         places = values.astype(np.int64) - self._lowest if self._lowest else values
         labels = self._table.take(places, mode="clip")
         if values.dtype != np.uint8:

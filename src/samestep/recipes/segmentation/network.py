@@ -1,6 +1,7 @@
 """Auto-DeepLab (Liu et al., CVPR 2019): a stem, searched cells, ASPP and a decoder."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,10 @@ from samestep.recipes.segmentation.layers import Layers, chain, conv, resize, sc
 
 # On a CPU with AVX2, dense convolutions this wide are faster on whole planes. All other layers favour channels-last.
 _WIDE_DECODER = 128
+
+
+class WholePlaneConv(nn.Conv2d):
+    """The trainer lays out only plain convolutions channels-last, so this one follows the layout of its input."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,7 @@ class Cell(nn.Module):
         """`move` is the change of level: 1 halves the sides, and -1 doubles them."""
         super().__init__()
         strides = layers.official and move == 1
-        self.factor = 1.0 if strides else 0.5**move
-        self.strides = strides
+        self.resizing = 0 if strides else move
         self.num_joined = states
         self.sources = [source for source, _ in rows]
         self.projects_earlier = inputs[0] != channels
@@ -67,7 +71,7 @@ class Cell(nn.Module):
         )
 
     def forward(self, earlier: Tensor, last: Tensor, keep: float = 1.0) -> Tensor:
-        size = scaled_size(last, self.factor)
+        size = scaled_size(last, self.resizing)
         states = [
             self._project(self.project_earlier, earlier, size) if self.projects_earlier else resize(earlier, size),
             self._project(self.project_last, last, size),
@@ -108,13 +112,14 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.is_wide = widths.decoder >= _WIDE_DECODER
+        dense = partial(conv, kind=WholePlaneConv if self.is_wide else nn.Conv2d)
         self.skip = layers.with_relu(conv(tapped, widths.skip, 1))
         self.head = chain(
-            first=layers.with_relu(conv(widths.aspp + widths.skip, widths.decoder, 3)),
+            first=layers.with_relu(dense(widths.aspp + widths.skip, widths.decoder, 3)),
             first_dropout=nn.Dropout(dropout[0]),
-            second=layers.with_relu(conv(widths.decoder, widths.decoder, 3)),
+            second=layers.with_relu(dense(widths.decoder, widths.decoder, 3)),
             second_dropout=nn.Dropout(dropout[1]),
-            classify=conv(widths.decoder, num_classes, 1, bias=True),
+            classify=dense(widths.decoder, num_classes, 1, bias=True),
         )
 
     def forward(self, context: Tensor, tapped: Tensor) -> Tensor:
@@ -145,9 +150,6 @@ class AutoDeepLab(nn.Module):
             outputs.append(widths.states * channels)
         self.aspp = Aspp(layers, outputs[-1], widths.aspp, head)
         self.decoder = Decoder(layers, outputs[2 + TAPPED_CELL], widths, num_classes, head.dropout)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self.decoder.is_wide:
-            self.decoder.head.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor, drop_rate: float = 0.0) -> Tensor:
         """Logits at the size of the normalised `images`. `drop_rate` is the last cell's; earlier cells drop less."""

@@ -19,10 +19,16 @@ def _palette() -> Tensor:
     return torch.tensor([*colours, (0.0, 0.0, 0.0)]) * 255
 
 
+PALETTE = _palette()
+
+
+def tinted(image: Tensor, classes: Tensor) -> Tensor:
+    """A uint8 image of 3×H×W under the colours of its pixels' classes."""
+    return (0.4 * image + 0.6 * PALETTE[classes.long()].movedim(-1, 0)).round().byte()
+
+
 def overlay(image: Tensor, predicted: Tensor, labels: Tensor) -> Tensor:
-    """Side by side, in uint8: the image (3×H×W), the prediction over it, and the truth over it."""
+    """Side by side: the image, the prediction over it, and the truth over it."""
     stride = -(-max(labels.shape) // _LONGEST_SIDE)
     image, predicted, labels = (part[..., ::stride, ::stride].cpu() for part in (image, predicted, labels))
-    palette = _palette()
-    tinted = [0.4 * image + 0.6 * palette[classes.long()].movedim(-1, 0) for classes in (predicted, labels)]
-    return torch.cat([image, *(panel.round().byte() for panel in tinted)], dim=-1)
+    return torch.cat([image, tinted(image, predicted), tinted(image, labels)], dim=-1)

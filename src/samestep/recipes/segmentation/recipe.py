@@ -1,17 +1,19 @@
 """The options of the `segmentation` recipe, and the job that they make."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 import samestep
-from samestep.recipes.segmentation.architecture import Variant, choose_architecture
+from samestep.recipes.segmentation.architecture import Architecture, Variant, choose_architecture
 from samestep.recipes.segmentation.layers import Layers
-from samestep.recipes.segmentation.layouts import recognize
+from samestep.recipes.segmentation.layouts import other_validation, recognize
 from samestep.recipes.segmentation.network import AutoDeepLab, Head, Widths
 from samestep.recipes.segmentation.samples import Augmentation, TrainingSet, ValidationSet, collate
+from samestep.recipes.segmentation.sources import Source
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
 
 logger = logging.getLogger(__name__)
@@ -28,12 +30,12 @@ FILTERS = {"S": 20, "M": 32, "L": 48}
 def build(
     data: Path,
     *,
+    val_data: Path | None = None,
     classes: int | list[str] | None = None,
     ignore_label: Label | list[Label] | None = 255,
     train_split: str | None = "train",
     val_split: str | None = "val",
     sbd: bool | Path = True,
-    cache_megabytes: Annotated[int, Field(ge=0)] = 0,
     variant: Variant = "upstream",
     size: Literal["S", "M", "L"] | Count = "M",
     network_path: Path | list[int] | None = None,
@@ -69,29 +71,37 @@ def build(
     overlays: Annotated[int, Field(ge=0)] = 4,
 ) -> samestep.Job:
     """docs/segmentation.md describes each option."""
+    options = dict(locals())  # `make_network` takes its own from these, as it does from a saved run's
     architecture = choose_architecture(variant, network_path, genotype)
-    layers = choose_layers(variant, abn, affine, bn_momentum)
     if scale_range[0] > scale_range[1]:
-        raise samestep.InputError(f"options.scale_range: give the smaller scale first, not {list(scale_range)}.")
+        raise samestep.InputError(f"give the smaller scale first, not {list(scale_range)}.", key="options.scale_range")
     crop = (crop_size, crop_size) if isinstance(crop_size, int) else crop_size
     augmentation = Augmentation(crop, scale_range, base_size, flip, blur, jitter)
 
-    layout = recognize(data, train_split, val_split, classes, ignore_label, sbd)
-    train = (
-        TrainingSet(layout.split(train_split, training=True), augmentation, cache_megabytes) if train_split else None
-    )
-    val = ValidationSet(layout.split(val_split, training=False), crop if eval_crop else None) if val_split else None
+    ignored = [ignore_label] if isinstance(ignore_label, int) else ignore_label or []
+    layout = recognize(data, train_split, val_split, classes, ignored, sbd)
+    train = TrainingSet(layout.split(train_split, training=True), augmentation) if train_split else None
+    if val_data is not None:
+        scored: Source | None = other_validation(val_data, val_split or "val", layout, ignored)
+    else:
+        scored = layout.split(val_split, training=False) if val_split else None
+    val = ValidationSet(scored, crop if eval_crop else None) if scored else None
     logger.info("Found %s with %d classes.", layout.name, len(layout.classes))
 
-    filters = FILTERS[size] if isinstance(size, str) else size
-    widths = Widths(filters, block_multiplier, stem_width, aspp_width, skip_width, decoder_width)
-    head = Head(aspp_dilations, aspp_pooling, aspp_bn_momentum, dropout)
-    net = AutoDeepLab(architecture, layers, widths, len(layout.classes), head)
     objective = Objective(criterion, ohem_threshold, ohem_min_share, class_balance, dice_weight, drop_path_keep)
     pictured = {number * len(val) // overlays for number in range(overlays)} if val else set()
     scoring = Scoring(layout.classes, layout.unscored, eval_scales, eval_flip, pictured)
+    task = Segment(make_network(options, architecture, len(layout.classes)), objective, scoring, freeze_bn=freeze_bn)
     metadata = {"classes": list(layout.classes), "network_path": architecture.path, "genotype": architecture.genotype}
-    return samestep.Job(Segment(net, objective, scoring, freeze_bn=freeze_bn), train, val, collate, metadata=metadata)
+    return samestep.Job(task, train, val, collate, metadata=metadata, harmless_options=["overlays"])
+
+
+def make_network(options: Mapping[str, Any], architecture: Architecture, num_classes: int) -> AutoDeepLab:
+    layers = choose_layers(*(options[key] for key in ("variant", "abn", "affine", "bn_momentum")))
+    filters = FILTERS.get(options["size"], options["size"])
+    parts = (options[f"{part}_width"] for part in ("stem", "aspp", "skip", "decoder"))
+    head = Head(*(options[key] for key in ("aspp_dilations", "aspp_pooling", "aspp_bn_momentum", "dropout")))
+    return AutoDeepLab(architecture, layers, Widths(filters, options["block_multiplier"], *parts), num_classes, head)
 
 
 def choose_layers(
@@ -101,5 +111,7 @@ def choose_layers(
     if variant == "upstream":
         return Layers(official=False, abn=abn is not False, affine=bool(affine), eps=1e-5, momentum=momentum or 0.1)
     if abn:
-        raise samestep.InputError("options.abn: only the upstream variant has activated batch norm. Remove this key.")
+        raise samestep.InputError(
+            "only the upstream variant has activated batch norm. Remove this key.", key="options.abn"
+        )
     return Layers(official=True, abn=False, affine=affine is not False, eps=1e-3, momentum=momentum or 3e-4)

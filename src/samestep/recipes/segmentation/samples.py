@@ -3,7 +3,6 @@
 import math
 import random
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,26 +67,17 @@ class Augmentation:
         return random.uniform(low, high) * self.base_size / short_side
 
 
+@dataclass(frozen=True)
 class TrainingSet:
-    """Keeps the first images that it decodes, up to `cache_megabytes` in each process that reads it."""
-
-    def __init__(self, source: Source, augmentation: Augmentation, cache_megabytes: int = 0) -> None:
-        self.source = source
-        self.files = source.files
-        self._augmentation = augmentation
-        self._cache: dict[int, tuple[Image.Image, np.ndarray]] = {}
-        self._free_bytes = cache_megabytes * 10**6
+    source: Source
+    augmentation: Augmentation
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.source.files)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        if (pair := self._cache.get(index)) is None:
-            pair = self.source.read(index)
-            if (needed := 5 * pair[1].size) <= self._free_bytes:  # Pillow keeps four bytes a pixel
-                self._cache[index] = pair
-                self._free_bytes -= needed
-        return self._augmentation(*pair)
+        pixels, labels = self.source.read(index)
+        return self.augmentation(Image.fromarray(pixels), labels)
 
 
 @dataclass(frozen=True)
@@ -96,20 +86,18 @@ class ValidationSet:
     centre_crop: Size | None = None
     """Left out, images stay whole."""
 
-    @property
-    def files(self) -> list[Path]:
-        return self.source.files
-
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.source.files)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        image, labels = self.source.read(index)
+        pixels, labels = self.source.read(index)
         if (crop := self.centre_crop) is not None:
+            image = Image.fromarray(pixels)
             size = _scaled(image, max(crop[0] / image.height, crop[1] / image.width))
             corner = (size[0] - crop[0]) // 2, (size[1] - crop[1]) // 2
             image, labels = resized_window(image, labels, size, corner, crop)
-        return {"image": np.array(image), "label": labels, "index": np.array(index)}
+            pixels = np.array(image)
+        return {"image": pixels, "label": labels, "index": np.array(index)}
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:

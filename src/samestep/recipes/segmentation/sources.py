@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from PIL import Image
 
 from samestep import InputError, SampleError
-from samestep.recipes.common.images import open_rgb
+from samestep.recipes.common.folders import PackedPaths
+from samestep.recipes.common.images import cached_rgb, image_files
 from samestep.recipes.segmentation.masks import LabelMap, read_mask
 
 
 class Source(Protocol):
     @property
-    def files(self) -> list[Path]: ...
+    def files(self) -> PackedPaths: ...
 
-    def read(self, index: int) -> tuple[Image.Image, np.ndarray]:
-        """An RGB image, and uint8 labels of the same size."""
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """An H×W×3 image and H×W labels, both uint8."""
 
 
 class Layout(Protocol):
@@ -37,29 +37,30 @@ class Layout(Protocol):
 
 @dataclass(frozen=True)
 class MaskFiles:
-    files: list[Path]
-    masks: list[Path]
+    files: PackedPaths
+    masks: PackedPaths
     label_map: LabelMap
 
-    def read(self, index: int) -> tuple[Image.Image, np.ndarray]:
+    def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         file, mask = self.files[index], self.masks[index]
-        image, values = open_rgb(file), read_mask(mask)
-        height, width = values.shape
-        if image.size != (width, height):
-            raise SampleError(
-                mask, f"the mask is {width}×{height}, but its image {file} is {image.width}×{image.height}"
-            )
-        return image, self.label_map.apply(values, mask)
+        pixels, values = cached_rgb(file), read_mask(mask)
+        if pixels.shape[:2] != values.shape:
+            raise SampleError(mask, f"the mask is {size_text(values)}, but its image {file} is {size_text(pixels)}")
+        return pixels, self.label_map.apply(values, mask)
 
 
-def refuse_missing(kind: str, missing: list[tuple[Path, object]]) -> None:
+def size_text(array: np.ndarray) -> str:
+    return f"{array.shape[1]}×{array.shape[0]}"
+
+
+def refuse_missing(kind: str, missing: Sequence[tuple[object, object]]) -> None:
     """`missing` holds pairs of a file that is there and the one that should go with it."""
     if missing:
         more = f" {len(missing) - 1} more are missing too." if len(missing) > 1 else ""
         raise InputError(f"{missing[0][0]}: its {kind} is missing; expected {missing[0][1]}.{more}")
 
 
-def require_files(files: list[Path], folder: Path) -> list[Path]:
-    if not files:
+def require_images(folder: Path) -> list[str]:
+    if not (files := list(image_files(folder))):
         raise InputError(f"{folder} holds no images.")
     return files

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import samestep
+from samestep.recipes.common.images import IMAGENET_MEAN as MEAN
+from samestep.recipes.common.images import IMAGENET_STD as STD
 from samestep.recipes.segmentation import losses, scoring
 from samestep.recipes.segmentation.masks import IGNORE
 from samestep.recipes.segmentation.network import AutoDeepLab
 from samestep.recipes.segmentation.overlays import overlay
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep import InputError
-from samestep.recipes.segmentation.masks import IGNORE, LabelMap, import_extra
+from samestep.recipes.common.extras import import_extra
+from samestep.recipes.common.folders import PackedPaths
+from samestep.recipes.segmentation.masks import IGNORE, LabelMap
 from samestep.recipes.segmentation.sources import MaskFiles, refuse_missing
 
 CLASSES = (
@@ -40,7 +42,7 @@ class Voc:
         voc = next((place for place in places if (place / "JPEGImages").is_dir()), None)
         if isinstance(sbd, Path):
             if (found := _find_sbd(sbd)) is None:
-                raise InputError(f"options.sbd: {sbd} has no folders dataset/img and dataset/cls.")
+                raise InputError(f"{sbd} has no folders dataset/img and dataset/cls.", key="options.sbd")
             return cls(voc, found, val_split) if voc else None
         found = (_find_sbd(root) or _find_sbd(voc or root)) if sbd else None
         return cls(voc, found, val_split) if voc or found else None
@@ -57,7 +59,7 @@ class Voc:
         refuse_missing("mask", [(image, mask) for _, image, mask in rows if not mask.is_file()])
         advice = f"PASCAL VOC has the labels 0 to {len(CLASSES) - 1}, and {IGNORE} for ignored pixels"
         label_map = LabelMap({label: label for label in range(len(CLASSES))}, [IGNORE], advice)
-        return MaskFiles([row[1] for row in rows], [row[2] for row in rows], label_map)
+        return MaskFiles(PackedPaths(row[1] for row in rows), PackedPaths(row[2] for row in rows), label_map)
 
     def _own(self, split: str) -> _Entries:
         if self.voc is None:
@@ -71,7 +73,7 @@ class Voc:
 
 
 def _sbd_entries(folder: Path, split: str) -> _Entries:
-    import_extra("scipy.io", "Reading SBD's masks")
+    import_extra("scipy.io", "Reading SBD's masks", "segmentation")
     listing = folder / f"{split}.txt"
     return {key: (listing, folder / "img" / f"{key}.jpg", folder / "cls" / f"{key}.mat") for key in _read_ids(listing)}
 

@@ -5,7 +5,6 @@ options:
   # CamVid's. Cityscapes, PASCAL VOC and COCO bring their own.
   classes: [sky, building, pole, road, pavement, tree, sign, fence, car, pedestrian, bicyclist]
   ignore_label: 11
-  cache_megabytes: 400
 
   variant: official
   size: 16

@@ -1,0 +1,107 @@
+"""A trained classifier, for `samestep predict` and `samestep export`."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import safetensors.torch
+import torch
+from pydantic import Field
+
+import samestep
+from samestep.recipes.classification.data import center_crop
+from samestep.recipes.classification.networks import REFERENCES, Network, make_network
+from samestep.recipes.classification.task import Classifier
+from samestep.recipes.common.images import list_images
+from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
+
+Count = Annotated[int, Field(ge=1)]
+
+
+def _restore(model: SavedModel) -> tuple[Network, Classifier]:
+    classes = model.metadata["classes"]
+    network = make_network(model.metadata["model"], len(classes), model.metadata["preprocessing"]["crop"])
+    task = Classifier(network, classes)
+    task.load_state_dict(model.weights)
+    return network, task.to(model.device).eval()
+
+
+class Classes(Predictor):
+    """The likeliest classes of each image, which is cropped as in validation."""
+
+    def __init__(self, model: SavedModel, top: int, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self._task, self._device = _restore(model)[1], model.device
+        self._top = min(top, len(self._task.classes))
+        self._preprocessing = model.metadata["preprocessing"]
+
+    def find(self, folder: Path) -> Sequence[Path]:
+        return list_images(folder)
+
+    def read(self, path: Path) -> np.ndarray:
+        return center_crop(str(path), self._preprocessing["crop"], self._preprocessing["resize"])
+
+    def answer(self, samples: Sequence[np.ndarray]) -> Sequence[Answer]:
+        best = self._task.predict(torch.from_numpy(np.stack(samples)).to(self._device)).topk(self._top)
+        return list(map(self._ranking, best.indices.tolist(), best.values.tolist()))
+
+    def _ranking(self, labels: list[int], probabilities: list[float]) -> Answer:
+        record: dict[str, Any] = {}
+        for place, (label, probability) in enumerate(zip(labels, probabilities, strict=True), start=1):
+            ending = f"_{place}" if place > 1 else ""
+            record[f"class{ending}"] = self._task.classes[label]
+            record[f"probability{ending}"] = float(f"{probability:.6g}")
+        return Answer(record)
+
+
+def predictor(model: SavedModel, top: Count = 5, batch_size: Count = 32) -> Predictor:
+    return Classes(model, top, batch_size)
+
+
+def exports(model: SavedModel, keys: Literal["library", "sagemaker"] = "library") -> Exports:
+    network, _ = _restore(model)
+    net = network.module
+    side = model.metadata["preprocessing"]["crop"]
+
+    def traceable() -> Traceable:
+        example = torch.zeros(2, 3, side, side, device=model.device)
+        return Traceable(net, {"images": example}, {"images": {0: "batch"}}, ["logits"])
+
+    def folder() -> dict[str, bytes]:
+        weights = {key: value.cpu().clone() for key, value in net.state_dict().items()}
+        return {
+            "config.json": json.dumps(_description(network, model.metadata), indent=2).encode() + b"\n",
+            "model.safetensors": safetensors.torch.save(weights, {"format": "pt"}),
+            "load.py": Path(__file__).with_name("standalone.py").read_bytes(),
+        }
+
+    state = net.state_dict()
+    if keys == "sagemaker":
+        if network.card:
+            raise samestep.InputError(f"keys=sagemaker is for {', '.join(REFERENCES)}, not for '{network.name}'.")
+        for key in [key for key in state if key.startswith("classifier.1.")]:  # the example has no dropout before it
+            state[key.replace(".1.", ".")] = state.pop(key)
+    return Exports(state, traceable, folder)
+
+
+def _description(network: Network, metadata: dict[str, Any]) -> dict[str, Any]:
+    """In the form of timm's own config.json, so that it can load the folder."""
+    given = metadata["preprocessing"]
+    description = {
+        "library": "timm" if network.card else "torchvision",
+        "architecture": network.name.partition(".")[0] if network.card else REFERENCES[network.name].architecture,
+        "num_classes": len(metadata["classes"]),
+        "label_names": metadata["classes"],
+        "preprocessing": given,
+    }
+    if not network.card:
+        return description
+    share = given["crop"] / given["resize"]
+    share = share if given["crop"] / share >= given["resize"] else math.nextafter(share, 0)  # timm rounds down
+    card = {key: given[key] for key in ("interpolation", "mean", "std")}
+    card |= {"input_size": [3, given["crop"], given["crop"]], "crop_pct": share, "crop_mode": "center"}
+    card |= {key: getattr(network.card, key) for key in ("fixed_input_size", "first_conv", "classifier")}
+    return description | {"model_args": network.arguments, "pretrained_cfg": card}

@@ -1,0 +1,84 @@
+"""A trained segmentation network, for `samestep predict` and `samestep export`."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import Field
+from torch import Tensor
+
+from samestep.recipes.common.images import list_images, open_rgb
+from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
+from samestep.recipes.segmentation.architecture import choose_architecture
+from samestep.recipes.segmentation.overlays import PALETTE, tinted
+from samestep.recipes.segmentation.recipe import Positive, make_network
+from samestep.recipes.segmentation.task import Objective, Scoring, Segment
+
+
+def _restore(model: SavedModel, scales: Sequence[float] | None = None, flip: bool | None = None) -> Segment:
+    options, known = model.options, model.metadata  # the architecture's files may be gone
+    architecture = choose_architecture(options["variant"], known["network_path"], known["genotype"])
+    flip = options["eval_flip"] if flip is None else flip
+    scoring = Scoring(known["classes"], scales=scales or options["eval_scales"], flip=flip)
+    task = Segment(make_network(options, architecture, len(known["classes"])), Objective(), scoring)
+    task.load_state_dict(model.weights)
+    return task.to(model.device).eval()
+
+
+class Masks(Predictor):
+    """Each pixel's class as the index in a PNG's palette, which the recipe also reads as a mask."""
+
+    writes_files = True
+
+    def __init__(self, task: Segment, device: torch.device, with_overlays: bool) -> None:
+        self._task, self._device, self._with_overlays = task, device, with_overlays
+
+    def find(self, folder: Path) -> Sequence[Path]:
+        return list_images(folder)
+
+    def read(self, path: Path) -> Tensor:
+        return torch.from_numpy(np.array(open_rgb(path))).movedim(-1, 0)
+
+    def answer(self, samples: Sequence[Tensor]) -> Sequence[Answer]:
+        return list(map(self._answer_one, samples))
+
+    def _answer_one(self, image: Tensor) -> Answer:
+        labels = self._task.predict(image[None].to(self._device))[0].byte().cpu()
+        mask = Image.fromarray(labels.numpy())
+        mask.putpalette(PALETTE.round().byte().flatten().tolist())
+        files = {".png": _encoded(mask, "PNG")}
+        if self._with_overlays:
+            picture = Image.fromarray(tinted(image, labels).movedim(0, -1).numpy())
+            files[".overlay.jpg"] = _encoded(picture, "JPEG", quality=90)
+        classes = self._task.scoring.classes
+        counts = zip(classes, labels.flatten().bincount(minlength=len(classes)).tolist(), strict=True)
+        return Answer({f"share/{name}": round(count / labels.numel(), 6) for name, count in counts}, files)
+
+
+def _encoded(image: Image.Image, kind: str, **settings: Any) -> bytes:
+    image.save(stream := io.BytesIO(), kind, **settings)
+    return stream.getvalue()
+
+
+def predictor(
+    model: SavedModel,
+    scales: Annotated[list[Positive], Field(min_length=1)] | None = None,
+    flip: bool | None = None,
+    overlays: bool = True,
+) -> Predictor:
+    """Scales and mirroring are those of the run's evaluation unless they are given."""
+    return Masks(_restore(model, scales, flip), model.device, overlays)
+
+
+def exports(model: SavedModel) -> Exports:
+    net = _restore(model).net
+
+    def traceable() -> Traceable:
+        example = torch.zeros(2, 3, 129, 161, device=model.device)
+        return Traceable(net, {"images": example}, {"images": {0: "batch", 2: "height", 3: "width"}}, ["logits"])
+
+    return Exports(net.state_dict(), traceable)
