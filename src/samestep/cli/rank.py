@@ -38,7 +38,7 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
     show_messages(member.rank == 0)
     try:
         world = connect(member, command.config.device)
-        tune_allocator(world.device.type, memory_is_short=command.config.sharding != "none")
+        tune_allocator(world.device.type, memory_is_short=command.config.sharding != "none")  # before `build`
         with world.watchdog.watching(command.config.timeout.seconds):
             trainer = Trainer._for_command(_build(command, world), member)
             return FINISHED if trainer.fit(stop_at=command.arguments.stop_at)["status"] == "finished" else STOPPED

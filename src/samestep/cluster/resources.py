@@ -9,7 +9,7 @@ from pathlib import Path
 
 from samestep.processes import Member
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MEMBERSHIP, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -19,9 +19,9 @@ def tune_allocator(device_type: str, *, memory_is_short: bool) -> None:
     is_chosen = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
     if device_type == "cpu" and platform.libc_ver()[0] == "glibc" and not is_chosen:
         library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_THRESHOLD, 1 << 20 if memory_is_short else 32 << 20)  # 32 MiB is the most it takes
-        if not memory_is_short:
-            library.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        library.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        library.mallopt(_M_MMAP_MAX, 65536 if memory_is_short else 0)  # a mapped block is given back when it is freed
+        library.mallopt(_M_TRIM_THRESHOLD, 1 << 20 if memory_is_short else 2**31 - 1)
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -13,7 +13,6 @@ from samestep.checkpoint.tensor_file import check_storable
 from samestep.checkpoint.weights import match_weights, start_from
 from samestep.engine import layers, phase_setup, preparation
 from samestep.engine.buffers import Buffers
-from samestep.engine.memory_format import lay_out
 from samestep.engine.model import Model
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
@@ -24,6 +23,7 @@ from samestep.errors import InputError
 from samestep.optim.ema import Ema, copy_for_average
 from samestep.parallel.shards import Shards, default_units, is_sharded, local_part
 from samestep.task import Phase
+from samestep.tuning.memory_format import lay_out
 
 logger = logging.getLogger(__name__)
 

@@ -26,6 +26,7 @@ from samestep.parallel.world import World
 from samestep.report import machine
 from samestep.report.console import Display, format_number
 from samestep.task import Job
+from samestep.tuning.convolutions import faster_convolutions
 
 logger = logging.getLogger(__name__)
 
@@ -129,6 +130,8 @@ class Session:
             switches = Switches(setup.threads, setup.config, self._world.device)
             with contextlib.ExitStack() as stack:
                 stack.enter_context(shared_cache(setup.config, self._world))
+                if setup.config.memory_format != "as_built" and not setup.config.compile:
+                    stack.enter_context(faster_convolutions(setup.task))
                 stack.callback(switches.unset)
                 switches.set()
                 checks.check_evaluation(state)

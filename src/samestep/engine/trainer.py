@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from samestep.checkpoint.places import absolute_place
 from samestep.cluster.launchers import find_member
+from samestep.cluster.resources import tune_allocator
 from samestep.config.check import check_config
 from samestep.config.draft import Draft
 from samestep.engine.evaluation import Evaluator
@@ -93,6 +94,7 @@ class Trainer:
 
     def _steps(self, stop_at: int | None) -> Generator[int | None, None, None]:
         world = self._connect()
+        tune_allocator(world.device.type, memory_is_short=self._plan.config.sharding != "none")
         self._session = session = Session(self._plan, world, self._session.live if self._session else None)
         # An iterator that is still open at exit is saved, and its workers ended, while that is still possible.
         atexit.register(at_exit := functools.partial(_close, self._open_steps))

@@ -50,6 +50,10 @@ class Lamb(torch.optim.Optimizer):
                 )
         means = [self.state[parameter]["exp_avg"] for parameter in parameters]
         squares = [self.state[parameter]["exp_avg_sq"] for parameter in parameters]
+        if self.norms is whole_norms and all(map(_suits_fused_kernel, parameters)):
+            for tensors in zip(parameters, means, squares, strict=True):
+                _update_in_cache(group, divisor, *tensors)
+            return
         gradients: Any = [parameter.grad for parameter in parameters]
         if divisor is not None:
             gradients = torch._foreach_div(gradients, divisor)
@@ -68,3 +72,35 @@ class Lamb(torch.optim.Optimizer):
             weights, moves = self.norms(parameters), self.norms(directions)
             torch._foreach_mul_(directions, torch.where((weights > 0) & (moves > 0), weights / moves, 1.0).unbind())
         torch._foreach_add_(parameters, directions, alpha=-group["lr"])
+
+
+def _suits_fused_kernel(parameter: Any) -> bool:
+    is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return (
+        parameter.is_cpu
+        and parameter.dtype == torch.float32
+        and is_dense
+        and parameter.grad.stride() == parameter.stride()
+    )
+
+
+def _update_in_cache(
+    group: dict[str, Any], divisor: Tensor | None, parameter: Any, mean: Tensor, square: Tensor
+) -> None:
+    """On the CPU, one tensor at a time takes a third of the time. Adam with a rate of -1 adds its direction to `move`."""
+    (beta1, beta2), decay = group["betas"], group["weight_decay"]
+    move = parameter * decay if decay else torch.zeros_like(parameter)
+    gradient = parameter.grad if divisor is None or divisor == 1 else parameter.grad / divisor
+    settings = {
+        "beta1": beta1,
+        "beta2": beta2,
+        "weight_decay": 0.0,
+        "eps": group["eps"],
+        "amsgrad": False,
+        "maximize": False,
+    }
+    torch._fused_adam_(
+        [move], [gradient], [mean], [square], [], [torch.tensor(float(group["step"]))], lr=-1.0, **settings
+    )
+    size, length = whole_norms([parameter, move]).tolist() if decay else (0, 0)
+    parameter.add_(move, alpha=-group["lr"] * (size / length if size > 0 and length > 0 else 1))

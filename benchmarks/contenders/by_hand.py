@@ -1,0 +1,22 @@
+"""samestep's own tuning, applied by hand to another trainer. It reaches into internals, which a user should not."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+
+from contenders.works import Work
+
+
+@contextlib.contextmanager
+def tuning(work: Work) -> Iterator[None]:
+    from samestep.cluster.resources import tune_allocator
+    from samestep.data.cache import SampleCache
+    from samestep.tuning.convolutions import faster_convolutions
+
+    tune_allocator("cuda" if torch.cuda.is_available() else "cpu", memory_is_short=False)
+    SampleCache.current = SampleCache.create(1 << 30, os.urandom(16))
+    work.net.to(memory_format=torch.channels_last)
+    with contextlib.nullcontext() if torch.cuda.is_available() else faster_convolutions(work.net):
+        yield

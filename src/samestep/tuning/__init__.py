@@ -1,0 +1,1 @@
+"""Making any task faster, in ways that change nothing but the rounding."""
