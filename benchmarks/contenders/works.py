@@ -75,11 +75,11 @@ def resnet_step() -> Work:
 def autodeeplab() -> Work:
     import inspect
 
-    from samestep.recipes.segmentation.architecture import read_architecture
+    from samestep.recipes.segmentation.architecture import choose_architecture
     from samestep.recipes.segmentation.recipe import build, make_network
 
     options = {name: p.default for name, p in inspect.signature(build).parameters.items()} | {"size": "S"}
-    net = make_network(options, read_architecture(options["variant"], None, None, options["block_multiplier"]), 19)
+    net = make_network(options, choose_architecture(options["variant"], None, None), 19)
     return Work(net, Pairs(torch.randn(4, 3, 257, 257), torch.randint(19, (4, 257, 257)), 4096), 2, SGD)
 
 
