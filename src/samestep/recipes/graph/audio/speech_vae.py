@@ -13,15 +13,23 @@ from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, unpadded
 _UNUSED = "discrete_loss."
 
 
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv1d:
+    """PyTorch's own start shrinks the signal in every layer, and then the codes long tell little but loudness."""
+    conv = nn.Conv1d(inputs, outputs, kernel, stride, kernel // 2)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu" if kernel > 1 else "linear")
+    nn.init.zeros_(conv.get_parameter("bias"))
+    return conv
+
+
 class _Down(nn.Sequential):
     def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(nn.Conv1d(inputs, outputs, 3, stride=2, padding=1), nn.ReLU())
+        super().__init__(_conv(inputs, outputs, 3, stride=2), nn.ReLU())
 
 
 class _Up(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv = nn.Conv1d(inputs, outputs, 3, padding=1)
+        self.conv = _conv(inputs, outputs, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv(x.repeat_interleave(2, -1))
@@ -30,8 +38,9 @@ class _Up(nn.Module):
 class _Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        first, second = (nn.Conv1d(width, width, 3, padding=1) for _ in range(2))
-        self.net = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Conv1d(width, width, 1))
+        last = _conv(width, width, 1)
+        nn.init.zeros_(last.weight)
+        self.net = nn.Sequential(_conv(width, width, 3), nn.ReLU(), _conv(width, width, 3), nn.ReLU(), last)
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         return x + self.net[2:](self.net[:2](x) * real)
@@ -73,16 +82,16 @@ class SpeechVae(Quantizer):
                 _Down(bands, width),
                 _Down(width, inner),
                 *(_Residual(inner) for _ in range(blocks)),
-                nn.Conv1d(inner, code_width, 1),
+                _conv(inner, code_width, 1),
             ]
         )
         self.decoder = nn.ModuleList(
             [
-                nn.Conv1d(code_width, inner, 1),
+                _conv(code_width, inner, 1),
                 *(_Residual(inner) for _ in range(blocks)),
                 nn.Sequential(_Up(inner, inner), nn.ReLU()),
                 nn.Sequential(_Up(inner, width), nn.ReLU()),
-                nn.Conv1d(width, bands, 1),
+                _conv(width, bands, 1),
             ]
         )
         self.codebook = Codebook(codes, code_width, decay, revive_below)

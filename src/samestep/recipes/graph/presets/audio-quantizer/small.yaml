@@ -10,7 +10,7 @@ options:
   trim: true
   networks:
     log_mel: {type: log_mel, sample_rate: $sample_rate, bands: $bands, max_frequency: 8000, rescale: true}
-    vae: {type: speech_vae, bands: $bands, width: 64, blocks: 1, codes: 256, code_width: 16, decay: 0.95, weights: null}
+    vae: {type: speech_vae, bands: $bands, width: 64, blocks: 1, codes: 256, code_width: 16, decay: 0.98, weights: null}
   phases:
     vae:
       injectors:
@@ -26,9 +26,9 @@ options:
     mels: {type: mel, in: [mel, reconstruction, mel_lengths]}
   predict: {type: audio_codes, network: vae, mel: log_mel}
 steps: 2000  # not epochs: a small folder gets enough updates, and a large one takes no longer
-batch_size: 32
-micro_batch_size: 16
+batch_size: 16
+micro_batch_size: 8
 optimizer: {name: adamw, lr: 2e-3, weight_decay: 0.01, clip_norm: 1}
 schedule: {name: cosine, warmup: 5%}
-eval: {every: 25%, monitor: mse, mode: min}
+eval: {every: 25%, monitor: mse, mode: min, batch_size: 16}
 log: {every: 50 steps}
