@@ -94,6 +94,12 @@ def test_a_variable_reaches_every_use(toy_job):
     assert task.critic[0].out_features == task.generator[0].out_features == 9
 
 
+def test_null_means_the_default_or_removes_an_entry(toy_job):
+    job = toy_job({"networks.critic.width": None, "phases.generator.losses.gan": None, f"{PIXEL}.weight": None})
+    assert job.task.critic[0].out_features == 6
+    assert job.metadata["order"] == ["generator.fake", "generator.pixel", "critic.gan"]
+
+
 timings = st.fixed_dictionaries(
     {}, optional={"after": st.integers(0, 8), "before": st.integers(12, 30), "every": st.integers(1, 4)}
 )

@@ -102,12 +102,16 @@ def read_blueprint(
     blueprint = Blueprint(key, type_name, factory, kind in _CALLED_ON_STATE and not inspect.isclass(factory))
     parameters = parameters_of(factory)
     declared = named(parameters)
+    # As everywhere in a config, null means the default, unless it is a value that the parameter takes.
+    given = {
+        name: v for name, v in given.items() if v is not None or (name in declared and _takes_none(declared[name]))
+    }
     for name, value in given.items():
         if name in declared:
             _read_argument(blueprint, declared[name], value, networks)
         elif any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
             blueprint.arguments[name] = value
-        elif value is not None:
+        else:
             raise unknown_key(key, name, [*(other for other in declared if other not in supplied), *own_keys])
     for name, parameter in declared.items():
         is_state = blueprint.is_function and not _module_classes(parameter.annotation)
@@ -116,10 +120,14 @@ def read_blueprint(
     return blueprint
 
 
+def _takes_none(parameter: inspect.Parameter) -> bool:
+    return parameter.annotation is Any or type(None) in typing.get_args(parameter.annotation)
+
+
 def _read_argument(blueprint: Blueprint, parameter: inspect.Parameter, value: Any, networks: Collection[str]) -> None:
     name, key = parameter.name, f"{blueprint.key}.{parameter.name}"
     classes = _module_classes(parameter.annotation)
-    if value is None and parameter.default is None:
+    if value is None:
         blueprint.arguments[name] = None
     elif classes == (Injector,):
         blueprint.inner[name] = read_blueprint("injectors", as_mapping(value, key), key, networks)

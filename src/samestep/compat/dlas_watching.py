@@ -1,0 +1,87 @@
+"""DL-Art-School's evaluation, pictures and log sinks."""
+
+from typing import Any
+
+from samestep.compat.dlas_data import Data, read_dataset
+from samestep.compat.dlas_file import Section
+from samestep.compat.dlas_injectors import Graph, read_sampler
+from samestep.compat.dlas_steps import read_injectors
+
+
+def read_evaluation(file: Section, graph: Graph, config: dict[str, Any], scale: int) -> None:
+    """Adds the validation set, the evaluators and their injectors to `config`."""
+    given, loading, options = file.section("eval"), file.section("datasets").section("val"), config["options"]
+    loading.without_effect("n_workers", why="validation is read by the training set's workers.")
+    config["eval"]["batch_size"] = loading.get("batch_size", int, 1, least=1)
+    val = read_dataset(loading, scale) if loading else None
+    pure, output = given.get("pure", bool, False), given.names("output_state")
+    if injectors := read_injectors(given.section("injectors"), graph):
+        _leave_evaluation_to(injectors, options["phases"], given, pure)
+    evaluators: dict[str, Any] = {}
+    if output and val is not None and val.entry["type"] == "image_pairs":
+        evaluators["scores"] = {"type": "psnr_ssim", "in": [output[0], "hq"], "border": val.entry["scale"]}
+        config["eval"] |= {"monitor": "psnr", "mode": "max"}
+    for name, evaluator in given.section("evaluators").sections():
+        if evaluator.choose("type", {"sr_diffusion_fid": True}, "evaluator"):
+            evaluator.skip("for")
+            own = _frechet_set(evaluator, scale, val)
+            val = val or own
+            config["eval"]["batch_size"] = evaluator.get("batch_size", int, 1, least=1)
+            sampler = evaluator.section("diffusion_params")
+            sampler.skip("type")
+            injectors[name] = read_sampler(sampler, graph) | {"out": f"{name}_sample"}
+            evaluators[name] = {"type": "frechet", "features": "resnet18.a1_in1k", "in": ["hq", f"{name}_sample"]}
+    if injectors:
+        options["phases"]["evaluation"] = {"injectors": {n: entry | {"only": "eval"} for n, entry in injectors.items()}}
+    if val is not None:
+        # Every key is stated, or the validation set would inherit the training set's.
+        unset = dict.fromkeys(options["dataset"] if options["dataset"].get("type") == val.entry["type"] else ())
+        options |= {"val_data": val.folder, "val_dataset": unset | val.entry, "evaluators": evaluators}
+        options["val_losses"] = pure or not evaluators
+
+
+def _leave_evaluation_to(injectors: dict[str, Any], phases: dict[str, Any], given: Section, pure: bool) -> None:
+    """The script runs these in place of the steps, unless the evaluation is pure."""
+    if pure:
+        given.warn("injectors", "has no effect: pure evaluation runs the training steps.")
+        injectors.clear()
+        return
+    for phase in phases.values():
+        for entry in (*phase["injectors"].values(), *phase.get("losses", {}).values()):
+            entry.setdefault("only", "train")
+
+
+def _frechet_set(evaluator: Section, scale: int, val: Data | None) -> Data | None:
+    evaluator.warn(
+        "type",
+        "gives a Fréchet distance on ResNet-18 features. For FID, add --set options.evaluators.NAME.features=inception "
+        "--set options.evaluators.NAME.weights=FILE.",
+    )
+    own = read_dataset(evaluator.section("dataset"), scale)
+    if own and val and own != val:
+        evaluator.problem("dataset", "a second validation set of its own has no counterpart. Keep one of the two.")
+    return own
+
+
+def read_pictures(logger: Section, graph: Graph) -> dict[str, Any]:
+    look: dict[str, Any] = {"type": "image"} | logger.renamed(frames="recurrent_visual_indices")
+    for key, shown in (("reverse_n1_to_1", [-1, 1]), ("reverse_imagenet_norm", "imagenet")):
+        look |= {"range": shown} if logger.get(key, bool) else {}
+    look = {"type": "mel"} if logger.get("is_mel_spectrogram", bool) else look
+    names = logger.names("visuals")
+    known = [name for name in names if name in graph.names and name not in graph.folded]
+    if absent := [name for name in names if name not in known]:
+        logger.warn("visuals", f"names what nothing here produces, which is left out: {', '.join(absent)}.")
+    every = logger.get("visual_debug_rate", int, least=1)
+    return {"pictures": {name: dict(look) for name in known}, "pictures_every": every} if known else {}
+
+
+def read_log(file: Section) -> dict[str, Any]:
+    log: dict[str, Any] = {"every": file.section("logger").get("print_freq", int, 10, least=1)}
+    if file.get("use_tb_logger", bool):
+        log["tensorboard"] = True
+    names = file.renamed(project="wandb_project_name", name="wandb_run_name")
+    in_steps = file.get("wandb_progress_use_raw_steps", bool)
+    if file.get("wandb", bool):
+        log |= {"wandb": names or True, "axis": "steps" if in_steps else "samples"}
+    return log
