@@ -1,6 +1,7 @@
 """Bicubic resizing as MATLAB's `imresize` does it, which is how published scores shrink their images."""
 
 import functools
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +10,8 @@ Pixels = NDArray[np.uint8]
 """Height × width × channels."""
 
 
-def resize(image: Pixels, height: int, width: int) -> Pixels:
-    """Height first, and rounded to 8 bits after each pass: only then are the public small images matched exactly."""
+def resize(image: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """Height first, and 8-bit images are rounded after each pass: only then are the public small images matched."""
     return _resize_rows(_resize_rows(image, height).swapaxes(0, 1), width).swapaxes(0, 1)
 
 
@@ -20,10 +21,12 @@ def cubic(distance: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.where(d <= 1, (1.5 * d - 2.5) * d * d + 1, np.where(d < 2, ((-0.5 * d + 2.5) * d - 4) * d + 2, 0))
 
 
-def _resize_rows(image: Pixels, count: int) -> Pixels:
+def _resize_rows(image: NDArray[Any], count: int) -> NDArray[Any]:
     sources, weights = _taps(len(image), count)
     rows = np.einsum("ot,otx->ox", weights, image.reshape(len(image), -1)[sources])
-    return np.floor(rows + 0.5).clip(0, 255).astype(np.uint8).reshape(count, *image.shape[1:])
+    if image.dtype == np.uint8:
+        rows = np.floor(rows + 0.5).clip(0, 255)
+    return rows.astype(image.dtype).reshape(count, *image.shape[1:])
 
 
 @functools.lru_cache(maxsize=64)

@@ -18,6 +18,6 @@ PARTS = {
         "translational": f"{_HERE}.patches:Translational",
     },
     "datasets": {"image_pairs": f"{_HERE}.pairs:ImagePairs"},
-    "evaluators": {"psnr_ssim": f"{_HERE}.scores:psnr_ssim"},
+    "evaluators": {"psnr_ssim": f"{_HERE}.scores:psnr_ssim", "feature": f"{_HERE}.perceptual:Feature"},
     "predictors": {"upscale": f"{_HERE}.upscale:Upscale"},
 }

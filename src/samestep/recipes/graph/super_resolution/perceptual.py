@@ -86,7 +86,7 @@ def _vgg19_layers() -> dict[str, nn.Module]:
             layers[f"conv{stage}_{number}"] = nn.Conv2d(before, width, 3, padding=1)
             layers[f"relu{stage}_{number}"] = nn.ReLU()
             before = width
-        layers[f"pool{stage}"] = nn.MaxPool2d(2)
+        layers[f"pool{stage}"] = nn.MaxPool2d(2, ceil_mode=True)  # so that a tiny validation image does not vanish
     return layers
 
 

@@ -17,7 +17,7 @@ def psnr_ssim(output: Tensor, target: Tensor, border: Annotated[int, Field(ge=0)
     """`psnr` and `ssim` on the Y channel of images rounded to 8 bits, without `border` pixels at each edge."""
     if output.shape != target.shape or output.dim() != 4 or output.shape[1] not in (1, 3):
         raise samestep.InputError(
-            f"psnr_ssim needs grey or RGB images of one shape, not {tuple(output.shape)} and {tuple(target.shape)}. "
+            f"psnr_ssim needs Y or RGB images of one shape, not {tuple(output.shape)} and {tuple(target.shape)}. "
             "The network and the data set must have the same `scale`."
         )
     height, width = target.shape[-2:]
@@ -28,8 +28,10 @@ def psnr_ssim(output: Tensor, target: Tensor, border: Annotated[int, Field(ge=0)
 
 
 def _luma(images: Tensor) -> Tensor:
-    rounded = (images.double().clamp(0, 1) * 255).round() / 255
-    red, green, blue = rounded.expand(-1, 3, -1, -1).unbind(1)
+    levels = (images.double().clamp(0, 1) * 255).round()
+    if levels.shape[1] == 1:  # it is the Y channel already
+        return levels[:, 0]
+    red, green, blue = (levels / 255).unbind(1)
     return 16 + 65.481 * red + 128.553 * green + 24.966 * blue
 
 
