@@ -25,7 +25,7 @@ fp16: false
 start_step: -1
 checkpointing_enabled: true
 datasets:
-  train: {name: t91, mode: single_image_extensible, paths: large, n_workers: 0, batch_size: 4, target_size: 48, scale: 4}
+  train: {mode: single_image_extensible, paths: large, n_workers: 0, batch_size: 4, target_size: 48, scale: 4}
   val: {name: set5, mode: fullimage, dataroot_GT: held_out, scale: 4}
 networks:
   gen: {type: generator, which_model_G: RRDBNet, in_nc: 3, out_nc: 3, nf: 8, gc: 4, nb: 1, blocks_per_checkpoint: 3}
@@ -41,7 +41,8 @@ steps:
       large: {type: image_patch, patch_size: 32, in: hq, out: d_hq}
       upscale: {type: generator, generator: gen, grad: false, in: d_lq, out: d_sr}
     losses:
-      gan: {type: discriminator_gan, gan_type: gan, weight: 1, noise: .004, gradient_penalty: true, real: d_hq, fake: d_sr}
+      gan:
+        {type: discriminator_gan, gan_type: gan, weight: 1, noise: .004, gradient_penalty: true, real: d_hq, fake: d_sr}
   gen:
     training: gen
     optimizer_params: {lr: !!float 2e-4, weight_decay: 0, beta1: 0.9, beta2: 0.99}
@@ -219,9 +220,10 @@ HONOURED = [
         {f"{OURS}.before": 8, f"{OURS}.every": 2, f"{OURS}.requires": ["hq"], "options.phases.disc.after": 2},
     ),
     (
-        {f"{GEN}.injectors.upscale.{key}": value for key, value in dict(train=True, no_grad=True, every=2).items()},
-        {f"{OURS}.injectors.upscale.{key}": value for key, value in dict(only="train", grad=False, every=2).items()},
+        {f"{GEN}.injectors.upscale.{key}": value for key, value in (("train", True), ("no_grad", True))},
+        {f"{OURS}.injectors.upscale.{key}": value for key, value in (("only", "train"), ("grad", False))},
     ),
+    ({f"{GEN}.injectors.upscale.every": 2}, {f"{OURS}.injectors.upscale.every": 2}),
     ({f"{GEN}.injectors.upscale.eval": True}, {f"{OURS}.injectors.upscale.only": "eval"}),
     ({f"{GEN}.injectors.upscale.no_accum": True, "train.mega_batch_factor": 1}, {"micro_batch_size": 4}),
     (
@@ -229,7 +231,8 @@ HONOURED = [
         {f"{OURS}.injectors.upscale.injector": {"type": "call", "network": "gen"}},
     ),
     (
-        {f"{GEN}.losses.pix": dict(type="direct", key="sr", weight=2, inverted=True, annealing_termination_step=9)},
+        {f"{GEN}.losses.pix": {"type": "direct", "key": "sr", "weight": 2, "inverted": True}}
+        | {f"{GEN}.losses.pix.annealing_termination_step": 9},
         {f"{OURS}.losses.pix": {"type": "direct", "in": "sr", "weight": -2, "ramp": 9}},
     ),
     ({f"{GEN}.losses.gan.min_loss": 0.4}, {f"{OURS}.losses.gan.floor": 0.4, f"{OURS}.losses.gan.relativistic": True}),

@@ -82,3 +82,10 @@ def test_a_fault_in_the_graph_is_reported_with_its_line(tmp_path):
     assert not run.out.exists()
     run.train("options.phases.net.losses.error.in=[guess, y]", "batch_size=8", "workers=0")
     assert run.metrics("train")[-1].keys() >= {"error", "loss"}
+
+
+def test_sharding_recomputing_and_loader_workers_change_nothing(config, unbroken, new_run):
+    machine = {"sharding": "full", "activation_checkpointing": ["generator", "critic"], "workers": 1, "bitwise": False}
+    run = new_run(config, **machine).train(nproc=2)
+    for mine, theirs in zip(run.metrics(), unbroken(config).metrics(), strict=True):
+        assert mine == pytest.approx(theirs, abs=0.02)

@@ -53,13 +53,14 @@ def check_trainable(plan: Plan, networks: Mapping[str, nn.Module]) -> None:
             )
 
 
-def check_names(plan: Plan, train: Collection[str], val: Collection[str] | None) -> None:
-    """`train` and `val` are the names that the data sets give."""
-    _check_defined(plan, {*train, *(val or ())})
-    _check_unique(plan, train, val or ())
+def check_names(plan: Plan, train: Collection[str], val_sets: Sequence[Collection[str]]) -> None:
+    """`train` and `val_sets` hold the names that the data sets give."""
+    in_any_val = {name for val in val_sets for name in val}
+    _check_defined(plan, {*train, *in_any_val})
+    _check_unique(plan, train, in_any_val)
     for step in _telling_steps(plan):
         _check_turns(training_turns(plan, step, train), train, f"at step {step}")
-        if val is not None:
+        for val in val_sets:
             _check_turns(evaluation_turns(plan, step, val), val, f"in an evaluation after step {step}")
 
 

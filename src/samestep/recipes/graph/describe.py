@@ -18,8 +18,9 @@ def describe(**options: Any) -> str:
     sets = {"train": train_plan} | {f"val {name}".strip(): val_plan for name, val_plan in val_plans.items()}
     gives = {label: _names_in(dataset) for label, dataset in sets.items()}
     train, *val = gives.values()
-    for names in (val or [None]) if train is not None else ():
-        checks.check_names(plan, train or (), names)
+    is_known = None not in gives.values()
+    if is_known:
+        checks.check_names(plan, train or (), [names or () for names in val])
     data = [[label, _call(sets[label].blueprint), _arrow((), names or ["?"])] for label, names in gives.items()]
     blocks = [_table("data", data), _table("networks", [_network_row(plan, name) for name in plan.networks])]
     blocks += [_table(_heading(plan, phase), [_node_row(node) for node in phase.nodes]) for phase in plan.phases]
@@ -28,7 +29,7 @@ def describe(**options: Any) -> str:
     often = f" (also every {plan.pictures_every} steps)" if plan.pictures_every else ""
     blocks.append(_table(f"pictures{often}", [_node_row(node) for node in plan.pictures]))
     blocks.append(_table("predict", [[_call(plan.predictor)]] if plan.predictor else []))
-    if train is None:
+    if not is_known:
         blocks.append("The state names are not checked: give options.data, so that a sample can be read.")
     return "\n\n".join(filter(None, blocks))
 

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 import samestep
 from samestep.recipes.graph import entries
 from samestep.recipes.graph.blueprint import Blueprint, read_blueprint
@@ -102,7 +104,7 @@ def read_networks(given_networks: Mapping[str, Any] | None) -> dict[str, Network
         key = f"options.networks.{name}"
         entry, rest = entries.split(NetworkEntry, given, key)
         blueprint = read_blueprint("networks", rest, key, listed, own_keys=entries.keys_of(NetworkEntry))
-        networks[name] = NetworkPlan(blueprint, entry, hasattr(rest["type"], "_parameters"))
+        networks[name] = NetworkPlan(blueprint, entry, isinstance(rest["type"], nn.Module))
     return networks
 
 

@@ -42,8 +42,7 @@ def build(
     train_plan, val_plans = read_datasets(options)
     train = train_plan.make()
     val = {name: val_plan.make() for name, val_plan in val_plans.items()}
-    for names in [samples.names for samples in val.values()] or [None]:
-        checks.check_names(plan, train.names, names)
+    checks.check_names(plan, train.names, [samples.names for samples in val.values()])
     if trim and not any(f"{name}_lengths" in train.names for name in train.names):
         raise samestep.InputError("the data set gives no pair of 'x' and 'x_lengths' to trim by.", key="options.trim")
     if plan.evaluators and not val:
