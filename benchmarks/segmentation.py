@@ -1,14 +1,12 @@
 """The segmentation recipe beside plain PyTorch, in CPU time on one thread.
 
-    python benchmarks/segmentation.py [ohem] [sample] [step] [full]
+    python benchmarks/segmentation.py [ohem] [sample] [full]
 
 `full` takes one step of the full preset at its published crop, and reports its time and memory.
 All data is synthetic, in Cityscapes' format and size.
 """
 
 import argparse
-import copy
-import logging
 import os
 import random
 import statistics
@@ -25,10 +23,9 @@ from PIL import Image
 from torchvision.datasets import Cityscapes
 from torchvision.transforms.functional import normalize, to_tensor
 
-import samestep
+from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
 from samestep.recipes.segmentation import losses
 from samestep.recipes.segmentation.recipe import build
-from samestep.recipes.segmentation.task import MEAN, STD
 
 TRAIN_IDS = np.full(256, 255, np.uint8)
 TRAIN_IDS[:34] = [entry.train_id for entry in Cityscapes.classes[:34]]
@@ -97,7 +94,7 @@ def plain_sample(source, index, crop):
         image, mask = (part.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for part in (image, mask))
     scale = 2 ** random.uniform(-1, 1)
     width, height = (round(side * scale) for side in image.size)
-    pixels = normalize(to_tensor(image.resize((width, height), Image.Resampling.LANCZOS)), MEAN, STD)
+    pixels = normalize(to_tensor(image.resize((width, height), Image.Resampling.LANCZOS)), IMAGENET_MEAN, IMAGENET_STD)
     labels = torch.from_numpy(np.array(mask.resize((width, height), Image.Resampling.NEAREST)))
     padding = (0, max(crop - width, 0), 0, max(crop - height, 0))
     pixels, labels = F.pad(pixels, padding), F.pad(labels, padding, value=255)
@@ -122,29 +119,6 @@ def sample(data, rounds):
     compare("Four 1024×2048 files to normalised 769×769 crops", plain, ours, rounds)
 
 
-def step(data, rounds):
-    """From crops in memory, so that only the step is timed."""
-    job = build(data, size="S", crop_size=193, val_split=None)
-    crops = [job.train[0], job.train[1]]
-    net = copy.deepcopy(job.task.net).to(memory_format=torch.contiguous_format)
-    for cell in net.cells:
-        cell.is_linear_first = False  # resize and then project, as published
-    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3, momentum=0.9, weight_decay=5e-4)
-    images = torch.stack([normalize(to_tensor(crop["image"]), MEAN, STD) for crop in crops])
-    labels = torch.stack([torch.from_numpy(crop["label"]) for crop in crops]).long()
-
-    def plain():
-        optimizer.zero_grad()
-        sorting_ohem(net(images), labels).backward()
-        optimizer.step()
-
-    config = {"steps": rounds + 2, "batch_size": 2, "workers": 0, "threads": 1, "device": "cpu"}
-    config["optimizer"] = {"name": "sgd", "lr": 1e-3, "momentum": 0.9, "weight_decay": 5e-4}
-    steps = samestep.Trainer(samestep.Job(job.task, crops, collate=job.collate), config, out=data / "step").steps()
-    compare("Training step, upstream S, 2×3×193×193", plain, lambda: next(steps), rounds)
-    steps.close()
-
-
 def full(data):
     command = [sys.executable, "-m", "samestep", "train", "segmentation", f"options.data={data}", "batch_size=2"]
     command += ["steps=1", "workers=0", "threads=1", "device=cpu", "--out", str(data / "full")]
@@ -158,14 +132,13 @@ def full(data):
 
 
 def main():
-    comparisons = {"ohem": ohem, "sample": sample, "step": step}
+    comparisons = {"ohem": ohem, "sample": sample}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(comparisons))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*comparisons, "full"}:
         parser.error(f"there is no part '{min(unknown)}'")
-    logging.getLogger("samestep").addHandler(logging.NullHandler())  # keeps the trainer's lines out of the table
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:

@@ -88,7 +88,7 @@ def test_channels_and_hyperparameters_as_text(tmp_path):
 def test_the_example_scripts_hyperparameters_on_two_hosts(tmp_path):
     given = {"model_name": '"mobilenetv2"', "lr": "0.002", "batch_size": "2", "num_epochs": "2", "backend": "nccl"}
     given |= {"apex": "False", "sync_bn": "false", "p": "5", "log_interval": "1", "num_gpus": "1"}
-    given |= {"model_dir": "handed-over", "options.pretrained": "false", "options.image_size": "32"}
+    given |= {"model_dir": "handed-over", "options.pretrained": "false", "options.image_size": "64"}
     hosts = ("algo-1", "algo-2")
     runs = [lay_out(tmp_path / host, given, hosts, host, {"train": {}, "valid": {}}) for host in hosts]
     for number in range(11):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from PIL import Image
 from safetensors import safe_open
 from torchvision import datasets, models, transforms
 
+import samestep
 from harness import Run, assert_same_bits, real_data
+from samestep.recipes.classification.recipe import build
 
 QUICK = [
     *("options.pretrained=false", "options.image_size=32", "options.eval_size=48", "options.model=mnasnet"),
@@ -32,12 +35,14 @@ def test_the_saved_model_is_enough_to_repeat_the_scores_with_torchvision(tmp_pat
     original = models.resnet18().state_dict()
     torch.save(original, tmp_path / "start.pth")
     options = [f"options.data={data}", "options.model=resnet", f"options.weights={tmp_path / 'start.pth'}"]
-    run = Run(tmp_path / "run", "classification").train(*QUICK, *options, "options.freeze=1")
+    run = Run(tmp_path / "run", "classification").train(*QUICK, *options, "options.freeze=1", "--stop-at", 1, status=75)
+    (tmp_path / "start.pth").unlink()  # a resume does without it
+    run.train(*QUICK, *options, "options.freeze=1")
 
     with safe_open(run.out / "model.safetensors", "pt") as file:
         classes, recipe = (json.loads(file.metadata()[key]) for key in ("classes", "preprocessing"))
     net = models.resnet18(num_classes=len(classes)).eval()
-    net.load_state_dict({name[4:]: value for name, value in run.weights().items() if name.startswith("net.")})
+    net.load_state_dict({name.removeprefix("net."): value for name, value in run.weights().items()})
     steps = [transforms.Resize(recipe["resize"]), transforms.CenterCrop(recipe["crop"]), transforms.ToTensor()]
     val = datasets.ImageFolder(data / "val", transforms.Compose(steps))
     images, labels = torch.utils.data.default_collate(list(val))
@@ -74,3 +79,17 @@ def test_a_class_that_training_lacks_ends_the_command_with_status_2(tmp_path, da
     (data / "val" / "roses").rename(data / "val" / "rose")
     command = Run(tmp_path / "run", "classification/small").start(*QUICK, f"options.data={data}")
     command.expect_error(2, "'rose', which training lacks")
+
+
+@pytest.mark.parametrize("crop", [{"flip": True}, {"random_crop": 0.5}], ids=str)
+def test_later_epochs_decode_nothing_and_the_cache_changes_no_bit(tmp_path, data, crop, monkeypatch):
+    original, counts = Image.open, []
+    for cache in ({}, {"cache": 0}):
+        monkeypatch.setattr(Image, "open", opened := Mock(wraps=original))
+        torch.manual_seed(0)
+        job = build(data, model="test_resnet", pretrained=False, image_size=32, **crop)
+        config = {"epochs": 2, "batch_size": 21, "workers": 0, **cache}
+        samestep.Trainer(job, config, out=tmp_path / str(len(cache))).fit()
+        counts.append(opened.call_count)
+    assert counts == [21 + 9, 2 * (21 + 9)]
+    assert_same_bits(Run(tmp_path / "0"), Run(tmp_path / "1"))

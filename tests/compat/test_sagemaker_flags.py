@@ -104,7 +104,7 @@ def test_a_typical_command_line_trains(tmp_path):
         Image.effect_noise((40, 36), 10 + 70 * (number % 2)).save(folder / f"{number}.png")
     flags = "--model_name mobilenetv2 --lr 0.002 --batch_size 2 --num_epochs 1 --backend gloo --train_dir train"
     flags += " --valid_dir valid --model_dir model --model_chkpt_dir saved --nproc 2"
-    flags += " --set options.pretrained=false --set options.image_size=32"
+    flags += " --set options.pretrained=false --set options.image_size=64"
     output = Command(["compat", "sagemaker", *flags.split()], tmp_path).expect(0).output
     run = Run(tmp_path / "model")
     (train,), (val,) = run.metrics("train"), run.metrics("val")

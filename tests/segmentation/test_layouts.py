@@ -231,3 +231,27 @@ def test_the_small_preset_needs_only_the_data(layout, count, request, tmp_path):
     run = Run(tmp_path / "run", "segmentation/small").train(f"options.data={folder}", "steps=1", "batch_size=1")
     classes = json.loads(safetensors.safe_open(run.out / "model.safetensors", "pt").metadata()["classes"])
     assert len(classes) == count and "miou" in run.summary()["val"]
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "named"),
+    [
+        ("val", "valannot", "."),
+        ("night", "night_masks", "night"),
+        ("images", "masks", "."),
+        ("images/night", "labels/night", "images/night"),
+    ],
+)
+def test_val_data_is_a_data_set_or_one_split(folders, tmp_path, scenes, tiny_job, images, masks, named):
+    other = tmp_path / "other"
+    values = scenes.pair(other / images / "a.png", other / masks / "a.png", labels=(0, 2), seed=9)
+    job = tiny_job(folders, val_data=other / named)
+    assert (len(job.train), len(job.val)) == (4, 1) and np.array_equal(labels_of(job.val), values)
+
+
+def test_val_data_must_have_the_same_classes(folders, cityscapes, tiny_job):
+    assert stems(tiny_job(cityscapes, val_data=cityscapes).val) == stems(tiny_job(cityscapes).val)
+    with pytest.raises(InputError, match=r"options.val_data: .* Cityscapes, whose 19 classes are not the 3"):
+        tiny_job(folders, val_data=cityscapes)
+    with pytest.raises(InputError, match=r"options.val_data: .*valannot is in no known layout"):
+        tiny_job(folders, val_data=folders / "valannot")

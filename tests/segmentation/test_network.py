@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,9 +30,10 @@ def count(*modules):
         ("official", {}, [10_147_427, 21_622_451, 44_424_691]),
     ],
 )
-def test_published_parameter_counts(variant, form, expected):
-    with torch.device("meta"):
-        assert [count(network(variant, Widths(FILTERS[size]), **form)) for size in "SML"] == expected
+def test_published_parameter_counts(variant, form, expected, monkeypatch):
+    for drawing in ("kaiming_normal_", "kaiming_uniform_"):  # memory that is never written to costs nothing
+        monkeypatch.setattr(nn.init, drawing, lambda *arguments, **options: None)
+    assert [count(network(variant, Widths(FILTERS[size]), **form)) for size in "SML"] == expected
 
 
 def test_published_counts_of_the_parts():
@@ -109,9 +108,8 @@ def test_cells_compute_what_the_description_says(form):
         torch.testing.assert_close(output, Reading(form).cell(cell, earlier, last, *shape))
 
 
-@pytest.mark.parametrize("decoder", [4, 128])  # a wide one has another memory format
-def test_the_head_computes_what_the_description_says(decoder):
-    net, seen = network("upstream", replace(NARROW, decoder=decoder), path=[0, 0, 0, 1]).double().eval(), []
+def test_the_head_computes_what_the_description_says():
+    net, seen = network("upstream", path=[0, 0, 0, 1]).double().eval(), []
     for cell in net.cells:
         cell.register_forward_hook(lambda cell, inputs, output: seen.append(output))
     logits = net(torch.randn(1, 3, 161, 33, dtype=torch.float64))

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from PIL import Image
@@ -6,6 +8,7 @@ from torch import nn
 import samestep
 from harness import Run, assert_same_bits, real_data
 
+OPEN = Image.open
 # The full preset, cut to what a test can afford.
 CUT = ["options.classes=3", "options.size=2", "options.network_path=[0,1,0]", "options.crop_size=33", "workers=0"]
 CUT += [f"options.{part}_width=4" for part in ("stem", "aspp", "skip", "decoder")] + ["steps=2", "batch_size=4"]
@@ -65,6 +68,17 @@ def test_bad_input_ends_the_command_with_one_message(tmp_path, folders, scenes):
 
 def fit(job, out, **config):
     samestep.Trainer(job, {"batch_size": 4, "workers": 0, "eval": {"every": None}, **config}, out=out).fit()
+
+
+def test_later_epochs_decode_nothing_and_the_cache_changes_no_bit(tmp_path, folders, tiny_job, monkeypatch):
+    counts = []
+    for cache in ({}, {"cache": 0}):
+        monkeypatch.setattr(Image, "open", opened := Mock(wraps=OPEN))
+        torch.manual_seed(0)
+        fit(tiny_job(folders, jitter=0.3), tmp_path / str(len(cache)), epochs=2, eval={"every": 1}, **cache)
+        counts.append(opened.call_count)
+    assert counts == [2 * (4 + 3), 2 * 2 * (4 + 3)]
+    assert_same_bits(Run(tmp_path / "0"), Run(tmp_path / "1"))
 
 
 def test_frozen_batch_norm_keeps_statistics_and_parameters(tmp_path, folders, tiny_job):

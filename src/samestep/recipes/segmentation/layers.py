@@ -32,17 +32,9 @@ def scaled_size(x: Tensor, move: int) -> tuple[int, int]:
 
 
 def conv(
-    inputs: int,
-    outputs: int,
-    kernel: int,
-    *,
-    stride: int = 1,
-    dilation: int = 1,
-    groups: int = 1,
-    bias: bool = False,
-    kind: type[nn.Conv2d] = nn.Conv2d,
+    inputs: int, outputs: int, kernel: int, *, stride: int = 1, dilation: int = 1, groups: int = 1, bias: bool = False
 ) -> nn.Conv2d:
-    layer = kind(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias)
+    layer = nn.Conv2d(inputs, outputs, kernel, stride, dilation * (kernel // 2), dilation, groups, bias)
     nn.init.kaiming_normal_(layer.weight)
     return layer
 

@@ -1,20 +1,12 @@
 """Auto-DeepLab (Liu et al., CVPR 2019): a stem, searched cells, ASPP and a decoder."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from samestep.recipes.segmentation.architecture import TAPPED_CELL, Architecture
 from samestep.recipes.segmentation.layers import Layers, chain, conv, resize, scaled_size
-
-# On a CPU with AVX2, dense convolutions this wide are faster on whole planes. All other layers favour channels-last.
-_WIDE_DECODER = 128
-
-
-class WholePlaneConv(nn.Conv2d):
-    """The trainer lays out only plain convolutions channels-last, so this one follows the layout of its input."""
 
 
 @dataclass(frozen=True)
@@ -111,20 +103,17 @@ class Decoder(nn.Module):
         self, layers: Layers, tapped: int, widths: Widths, num_classes: int, dropout: tuple[float, float]
     ) -> None:
         super().__init__()
-        self.is_wide = widths.decoder >= _WIDE_DECODER
-        dense = partial(conv, kind=WholePlaneConv if self.is_wide else nn.Conv2d)
         self.skip = layers.with_relu(conv(tapped, widths.skip, 1))
         self.head = chain(
-            first=layers.with_relu(dense(widths.aspp + widths.skip, widths.decoder, 3)),
+            first=layers.with_relu(conv(widths.aspp + widths.skip, widths.decoder, 3)),
             first_dropout=nn.Dropout(dropout[0]),
-            second=layers.with_relu(dense(widths.decoder, widths.decoder, 3)),
+            second=layers.with_relu(conv(widths.decoder, widths.decoder, 3)),
             second_dropout=nn.Dropout(dropout[1]),
-            classify=dense(widths.decoder, num_classes, 1, bias=True),
+            classify=conv(widths.decoder, num_classes, 1, bias=True),
         )
 
     def forward(self, context: Tensor, tapped: Tensor) -> Tensor:
-        joined = torch.cat([resize(context, tapped.shape[-2:]), self.skip(tapped)], dim=1)
-        return self.head(joined.contiguous() if self.is_wide and joined.is_cpu else joined)
+        return self.head(torch.cat([resize(context, tapped.shape[-2:]), self.skip(tapped)], dim=1))
 
 
 class AutoDeepLab(nn.Module):

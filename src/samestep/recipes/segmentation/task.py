@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.common.images import IMAGENET_MEAN as MEAN
-from samestep.recipes.common.images import IMAGENET_STD as STD
+from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
 from samestep.recipes.segmentation import losses, scoring
 from samestep.recipes.segmentation.masks import IGNORE
 from samestep.recipes.segmentation.network import AutoDeepLab
@@ -57,7 +56,8 @@ class Segment(samestep.Task):
     def normalize(self, images: Tensor, extents: Tensor | None = None) -> Tensor:
         """From uint8. Whatever lies beyond an image's extent (height, width) is padding, and becomes 0."""
         like = next(self.net.parameters())
-        mean, std = torch.tensor([MEAN, STD], dtype=like.dtype).mul_(255).to(like.device, non_blocking=True)
+        statistics = torch.tensor([IMAGENET_MEAN, IMAGENET_STD], dtype=like.dtype).mul_(255)
+        mean, std = statistics.to(like.device, non_blocking=True)
         pixels = (images.movedim(1, -1).to(like.dtype, memory_format=torch.contiguous_format) - mean).div_(std)
         if extents is not None:
             rows, columns = (torch.arange(side, device=like.device) for side in images.shape[-2:])
