@@ -6,13 +6,13 @@ import runpy
 import pytest
 import timm
 import torch
-from PIL import Image
 from torchvision import models
 
 import samestep
 from harness import real_data
 from samestep.recipes.classification import serving
 from samestep.recipes.classification.recipe import build
+from samestep.recipes.common.images import open_rgb
 from samestep.recipes.common.serving import SavedModel
 
 
@@ -24,7 +24,7 @@ def saved(name, size=64, **options):
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
     with torch.no_grad():
-        job.task.train()(torch.stack([job.val[index][0] for index in range(0, 300, 50)]))
+        job.task.train()(torch.stack([job.val[index][0] for index in range(0, 300, 100)]))
     return job, SavedModel({}, dict(job.metadata), job.task.eval().state_dict(), torch.device("cpu"))
 
 
@@ -40,8 +40,7 @@ def written(exports, folder):
 
 
 def first_photo():
-    with Image.open(min((real_data("photos") / "val/daisy").iterdir())) as image:
-        return image.convert("RGB")
+    return min((real_data("photos") / "val/daisy").iterdir())
 
 
 @torch.no_grad()
@@ -75,7 +74,8 @@ def test_timm_loads_the_folder_by_itself(name, size, share, tmp_path):
     net = timm.create_model(f"local-dir:{written(serving.exports(model), tmp_path)}", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
     assert net.pretrained_cfg["label_names"] == job.metadata["classes"]
-    torch.testing.assert_close(prepare(first_photo()), job.task.normalize(image)[0], rtol=0, atol=0.04)
+    photo = open_rgb(first_photo(), at_least=job.metadata["preprocessing"]["resize"])
+    torch.testing.assert_close(prepare(photo), job.task.normalize(image)[0], rtol=0, atol=0.04)
     for loaded in (net, runpy.run_path(tmp_path / "load.py")["load"]()[0]):
         torch.testing.assert_close(loaded(job.task.normalize(image)), job.task(image))
     with pytest.raises(samestep.InputError, match="keys=sagemaker is for resnet"):

@@ -16,8 +16,8 @@ from torchvision import models, transforms
 
 def load(
     folder: str | Path = Path(__file__).parent,
-) -> tuple[torch.nn.Module, Callable[[Image.Image], torch.Tensor], list[str]]:
-    """The network, what turns an RGB image into its input, and the names of its outputs."""
+) -> tuple[torch.nn.Module, Callable[[str | Path], torch.Tensor], list[str]]:
+    """The network, what turns an image file into its input, and the names of its outputs."""
     config = json.loads(Path(folder, "config.json").read_text("utf-8"))
     if config["library"] == "timm":
         import timm
@@ -31,15 +31,22 @@ def load(
     net.load_state_dict(state)
     given = config["preprocessing"]
     geometry = [transforms.Resize(given["resize"]), transforms.CenterCrop(given["crop"])]
-    prepare = transforms.Compose([*geometry, transforms.ToTensor(), transforms.Normalize(given["mean"], given["std"])])
+    steps = transforms.Compose([*geometry, transforms.ToTensor(), transforms.Normalize(given["mean"], given["std"])])
+
+    def prepare(file: str | Path) -> torch.Tensor:
+        with Image.open(file) as image:
+            image.draft(None, (given["resize"], given["resize"]))  # as in training, a large JPEG is decoded smaller
+            upright = ImageOps.exif_transpose(image).convert("RGBA")
+        return steps(Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB"))
+
     return net.eval(), prepare, config["label_names"]
 
 
 def main(files: list[str]) -> None:
     net, prepare, classes = load()
     for file in files:
-        with Image.open(file) as image, torch.no_grad():
-            probabilities = net(prepare(ImageOps.exif_transpose(image).convert("RGB"))[None])[0].softmax(0)
+        with torch.no_grad():
+            probabilities = net(prepare(file)[None])[0].softmax(0)
         print(file, classes[probabilities.argmax()], f"{probabilities.max():.4f}", sep="\t")
 
 
