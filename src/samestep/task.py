@@ -5,12 +5,14 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.errors import InputError
+from samestep.errors import InputError, SampleError
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,8 +183,16 @@ class Task(nn.Module):
         return totals
 
     def predict(self, batch: Any) -> Any:
-        """The model's answer for a batch."""
+        """The model's answer for each sample of a batch: a tensor, a list, or a dict of them."""
         raise InputError(f"{type(self).__name__} has no method predict(self, batch).")
+
+    def read_input(self, path: Path) -> Any:
+        """A file that `samestep predict` was given, as a sample. By default, it reads NumPy's .npy files."""
+        if path.suffix != ".npy":
+            raise SampleError(
+                path, f"to read files other than .npy, give {type(self).__name__} a method read_input(self, path)"
+            )
+        return torch.from_numpy(np.load(path, allow_pickle=False))
 
     def log_image(self, name: str, images: Tensor) -> None:
         """Save an image (H×W or C×H×W) or a grid of them (N×C×H×W): uint8, or floats in [0, 1]."""
@@ -216,6 +226,8 @@ class Job:
     """Told of the run's start, each line of `metrics.jsonl`, each evaluation's start, and the end, on rank 0."""
     initialize: Callable[[], object] | None = None
     """Loads pretrained weights or the like. It is not called when a run's own weights are about to be loaded."""
+    adapt_weights: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
+    """Renames the keys of the state dict that `init_from` has read, if they are those of another program."""
     sort_key: Callable[[int], Any] | None = None
     """From a training sample's index to, say, its length. Each batch is sorted by it before it is cut up."""
     harmless_options: Sequence[str] = ()

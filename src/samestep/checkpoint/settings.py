@@ -11,8 +11,11 @@ from samestep.units import IntervalOrTime
 
 class CheckpointSettings(Settings):
     every: IntervalOrTime = written("10 minutes")
+    """There is also a checkpoint at a stop and at the end."""
     keep: PositiveCount = 3
+    """How many of the latest are kept."""
     keep_every: IntervalOrTime | None = None
+    """Also save at this interval, and never prune those."""
     mirror: str | None = None
     """A second place for the run: a folder or a URL."""
 
@@ -25,6 +28,7 @@ class InitSettings(Settings):
     into: str = ""
     """Put this before each key: the submodule of the task that is loaded."""
     strict: bool = False
+    """Refuse a file that does not fit exactly."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,10 +1,11 @@
 """Weights from a run, a safetensors file or a `.pth` file. Nothing is ever unpickled."""
 
+import contextlib
 import os
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,14 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"Cannot read the weights {file}: {error.strerror}.") from None
     if not is_safetensors and file.suffix != ".safetensors":
         return _load_torch_file(file)
-    try:
+    with explaining_damage(file):
         return dict(tensor_file.read_file(file).decode())
+
+
+@contextlib.contextmanager
+def explaining_damage(file: Path) -> Iterator[None]:
+    try:
+        yield
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{file} is not a whole safetensors file ({error}). Copy or download it again.") from None
 
@@ -106,9 +113,11 @@ def match_weights(module: nn.Module, weights: Mapping[str, Any]) -> Match:
     return Match(loaded, missing, [name for name in weights if name not in own], other_shape)
 
 
-def start_from(task: nn.Module, settings: InitSettings) -> Match:
+def start_from(
+    task: nn.Module, settings: InitSettings, adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None
+) -> Match:
     prefix, into = (f"{text.removesuffix('.')}." if text else "" for text in (settings.prefix, settings.into))
-    stored = load_weights(settings.path)
+    stored = (adapt or dict)(load_weights(settings.path))
     match = match_weights(task, {into + k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)})
     if into:
         match = Match(match.loaded, [n for n in match.missing if n.startswith(into)], match.unused, match.other_shape)

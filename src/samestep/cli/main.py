@@ -1,16 +1,19 @@
 """The commands and their flags. Nothing heavy is imported until a command needs it."""
 
+import contextlib
 import importlib
 import os
 import sys
 import time
+from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from samestep.cluster.sagemaker import SageMaker
-from samestep.config.presets import recipes_with_commands
-from samestep.errors import InputError, RunError, SampleError, exit_status
+from samestep.config.presets import preset_names, recipes_with_commands
+from samestep.errors import FAILED, FINISHED, InputError, RunError, SampleError, exit_status
 from samestep.processes import stop_request
 from samestep.report.console import print_error
 from samestep.version import __version__
@@ -18,7 +21,8 @@ from samestep.version import __version__
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _PRINTING_SECONDS = 1.0  # a launcher may kill the rank that prints as soon as another has ended
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+graph = typer.Typer(help="Look at a config of the graph recipe.", no_args_is_help=True, rich_markup_mode=None)
 
 
 def _show_version(wanted: bool) -> None:
@@ -36,17 +40,41 @@ def _root(
     """Train PyTorch models on one process or many. The cluster never changes the result."""
 
 
+def _complete_preset(incomplete: str) -> list[str]:
+    return [name for name in preset_names() if name.startswith(incomplete)]
+
+
+def _complete_setting(incomplete: str) -> list[str]:
+    from samestep.config.reference import dotted_keys
+
+    return [f"{key}=" for key in dotted_keys() if key.startswith(incomplete)]
+
+
+Which = StrEnum("Which", ["last", "best", "ema"])
+Device = StrEnum("Device", ["auto", "cpu", "cuda"])
+Table = StrEnum("Table", ["csv", "json"])
+Format = StrEnum("Format", ["safetensors", "pth", "onnx", "folder"])
+
+_SOURCE = typer.Argument(
+    metavar="SOURCE", help="A YAML file, or a preset such as classification/small.", autocompletion=_complete_preset
+)
+Source = Annotated[str, _SOURCE]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[key=value]...", help="Settings that replace the config's.", autocompletion=_complete_setting
+    ),
+]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")]
 Nproc = Annotated[int | None, typer.Option(metavar="N", min=1, help="Processes to start on this host.")]
+Weights = Annotated[Which | None, typer.Option(help="By default, the last of the kind that the run evaluates.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
 
 @app.command()
 def train(
-    source: Annotated[
-        str | None, typer.Argument(metavar="SOURCE", help="A YAML file, or a preset such as classification/small.")
-    ] = None,
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[key=value]...", help="Settings that replace the source's.")
-    ] = None,
+    source: Annotated[str | None, _SOURCE] = None,
+    overrides: Overrides = None,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="The run folder, or a URL such as s3://bucket/run.")
     ] = None,
@@ -68,12 +96,173 @@ def train(
     """
     started = time.monotonic()
     stop_request.listen_from_now_on()  # so that an early signal also ends in a clean stop
-    from samestep.cli import sagemaker, train
+    from samestep.cli import train
 
     flags = (nproc, stop_at, max_restarts, accept_changes, reset_optimizer)
     arguments = train.Arguments(source, overrides or [], out, *flags, started)
-    platform = SageMaker.detect()
-    sys.exit(train.train(arguments) if platform is None else sagemaker.train_on_sagemaker(platform, arguments))
+    if (platform := SageMaker.detect()) is None:
+        sys.exit(train.train(arguments))
+    from samestep.cli.sagemaker import train_on_sagemaker
+
+    sys.exit(train_on_sagemaker(platform, arguments))
+
+
+@app.command("eval")
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    weights: Weights = None,
+    data: Annotated[str | None, typer.Option(metavar="DIR", help="Other data: short for options.val_data=DIR.")] = None,
+    nproc: Nproc = None,
+) -> None:
+    """Evaluate a run's weights, and print the values as JSON."""
+    from samestep.cli.evaluate import evaluate
+    from samestep.results.saved_run import SavedRun
+
+    other_data = [f"options.val_data={Path(data).expanduser().absolute()}"] if data else []
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the values
+        sys.exit(evaluate(SavedRun(run), [*other_data, *(overrides or [])], weights and weights.value, nproc))
+
+
+@app.command()
+def predict(
+    run: Run,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INPUT... [key=value]...", help="Files or folders, and the recipe's options."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The table's file, or the folder for pictures and the like.")
+    ] = None,
+    table: Annotated[Table | None, typer.Option("--format", help="By default CSV, unless --out ends in .json.")] = None,
+    weights: Weights = None,
+    device: Annotated[Device, typer.Option(help="Where the model runs.")] = Device.auto,
+    overwrite: Overwrite = False,
+) -> None:
+    """Use a run's model on files. The status is 2 if any could not be read."""
+    from samestep.results.saved_run import SavedRun
+
+    saved = SavedRun(run)
+    from samestep.cli.serving import predict
+
+    sys.exit(
+        predict(saved, inputs or [], out, table and table.value, weights and weights.value, device.value, overwrite)
+    )
+
+
+@app.command()
+def export(
+    run: Run,
+    options: Annotated[list[str] | None, typer.Argument(metavar="[key=value]...", help="The recipe's options.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="By default, in RUN/export.")] = None,
+    kind: Annotated[Format | None, typer.Option("--format", help="By default as --out ends, or safetensors.")] = None,
+    weights: Weights = None,
+    blend: Annotated[str | None, typer.Option(metavar="RUN", help="Mix in the weights of this run.")] = None,
+    alpha: Annotated[
+        float | None, typer.Option(min=0, max=1, help="The share of the --blend run; by default 0.5.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a run's model for other tools."""
+    from samestep.results.saved_run import SavedRun
+
+    if alpha is not None and blend is None:
+        raise InputError("--alpha is the share of a second run. Name that with --blend RUN.")
+    saved, second = SavedRun(run), (SavedRun(blend), 0.5 if alpha is None else alpha) if blend else None
+    from samestep.cli.serving import export
+
+    print(export(saved, options or [], out, kind and kind.value, weights and weights.value, second, overwrite))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, live or ended.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, report.html in the first run.")] = None,
+) -> None:
+    """Write one HTML page about one or more runs."""
+    from samestep.results.report_page import write_report
+    from samestep.results.saved_run import SavedRun
+
+    print(write_report([SavedRun(run) for run in runs], out))
+
+
+@app.command()
+def diff(a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer.Argument(metavar="B")]) -> None:
+    """Compare two runs: status 0 if they are equal, 1 if not."""
+    from samestep.results import comparison
+    from samestep.results.saved_run import SavedRun
+
+    runs = SavedRun(a), SavedRun(b)
+    found = comparison.compare(*runs)
+    print(comparison.describe(*runs, found))
+    sys.exit(FINISHED if found.is_equal else FAILED)
+
+
+@app.command()
+def verify(
+    source: Source,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(metavar="N", min=2, help="Enough for every phase to have begun.")] = 4,
+    val_samples: Annotated[int, typer.Option(metavar="N", min=1, help="Taken from each validation set.")] = 24,
+) -> None:
+    """Try whether the promises hold for a task: status 0 or 1."""
+    from samestep.cli.verify import verify
+
+    sys.exit(verify(source, overrides or [], steps, val_samples))
+
+
+@app.command("lr-find")
+def lr_find(
+    source: Source,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The plot, as SVG.")] = Path("lr-find.svg"),
+    lowest: Annotated[float, typer.Option("--from", metavar="RATE", help="The first step's rate.")] = 1e-6,
+    highest: Annotated[float, typer.Option("--to", metavar="RATE", help="The last step's rate.")] = 10.0,
+    steps: Annotated[int, typer.Option(metavar="N", min=10, help="Fewer are taken if the loss diverges.")] = 100,
+    phase: Annotated[str | None, typer.Option(metavar="NAME", help="Raise this phase's rate alone.")] = None,
+    nproc: Nproc = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Raise the learning rate step by step, and plot the loss."""
+    from samestep.cli.lr_find import Sweep, find_rate
+
+    with contextlib.redirect_stdout(sys.stderr):
+        sys.exit(find_rate(source, overrides or [], Sweep(lowest, highest, steps, phase, out), nproc, overwrite))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")] = Path()) -> None:
+    """Write a working task and its config, to start from."""
+    from samestep.cli.starting import write_starter
+
+    print(*write_starter(folder), sep="\n")
+
+
+@app.command()
+def presets(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", autocompletion=_complete_preset)] = None,
+) -> None:
+    """List the presets, or print one to copy."""
+    from samestep.cli.starting import list_presets, read_preset
+
+    print(list_presets() if name is None else read_preset(name), end="")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a config, for editors."""
+    from samestep.config.reference import json_schema
+
+    print(json_schema(), end="")
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def compat(context: typer.Context) -> None:
+    """Train with the flags of one of five public scripts."""
+    stop_request.listen_from_now_on()
+    from samestep.cli.compat import compat
+
+    sys.exit(compat(context.args))
 
 
 @app.command()
@@ -88,10 +277,19 @@ def doctor(
     sys.exit(doctor(out, nproc, "cpu" if cpu else "auto"))
 
 
+@graph.command()
+def show(source: Source, overrides: Overrides = None) -> None:
+    """Check the graph, and print it."""
+    from samestep.cli.starting import show_graph
+
+    print(show_graph(source, overrides or []))
+
+
 def main() -> None:
     arguments = sys.argv[1:]
-    if (platform := SageMaker.detect()) is not None:
+    if (platform := SageMaker.detect()) is not None and arguments[:1] != ["compat"]:
         arguments = platform.without_toolkit_arguments(arguments)
+    app.add_typer(graph, name="graph")
     for recipe in recipes_with_commands() if arguments[:1] != ["train"] else ():
         app.add_typer(importlib.import_module(f"samestep.recipes.{recipe}.commands").app, name=recipe)
     try:

@@ -1,21 +1,25 @@
 """What each process of `samestep train` does: build the job from its recipe, train it, and say how that ended."""
 
+import contextlib
 import importlib
 import logging
+import re
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samestep.checkpoint.lock import FolderLock
 from samestep.cluster.resources import tune_allocator
+from samestep.config.draft import Draft
+from samestep.config.presets import recipe_names
 from samestep.config.recipe import check_options, import_recipe
+from samestep.config.schema import Config
 from samestep.engine.kernels import kernel_settings
 from samestep.engine.layout import Split
 from samestep.engine.run_folder import RunFolder
 from samestep.engine.session import Plan
 from samestep.engine.setup import choose_resources
-from samestep.engine.trainer import Trainer
-from samestep.errors import FAILED, FINISHED, STOPPED, InputError, Stopped, describe, exit_status
+from samestep.errors import FAILED, STOPPED, InputError, Stopped, describe, exit_status
 from samestep.parallel.world import World, connect, told_elsewhere
 from samestep.processes import STOP_SIGNALS, Member
 from samestep.randomness import seed_for_build
@@ -27,10 +31,20 @@ from samestep.task import Job
 if TYPE_CHECKING:
     from samestep.cli.train import TrainCommand
 
+_HEAVY_IMPORT = re.compile(r"^(?:import|from) (torchvision|timm)\b", re.MULTILINE)
 
-def import_ahead() -> None:
-    """Every optimiser imports this when it is made, which takes seconds. Forked ranks can share the work."""
-    importlib.import_module("torch._dynamo")
+
+def import_ahead(recipe: str) -> None:
+    """What takes seconds to import is imported once, before the ranks are forked. A user's own module is not: it may
+    start CUDA, or draw its data."""
+    names = ["torch._dynamo", "samestep.engine.trainer"]  # every optimiser imports the first
+    if recipe in recipe_names():
+        names.append(f"samestep.recipes.{recipe}.recipe")
+    elif (file := Path(recipe.rpartition(":")[0])).is_file():
+        names += _HEAVY_IMPORT.findall(file.read_text(errors="replace"))
+    for name in names:
+        with contextlib.suppress(Exception):  # the ranks will meet it too, and say so once
+            importlib.import_module(name)
 
 
 def run_rank(command: "TrainCommand", member: Member) -> int:
@@ -40,8 +54,7 @@ def run_rank(command: "TrainCommand", member: Member) -> int:
         world = connect(member, command.config.device)
         tune_allocator(world.device.type, memory_is_short=command.config.sharding != "none")  # before `build`
         with world.watchdog.watching(command.config.timeout.seconds):
-            trainer = Trainer._for_command(_build(command, world), member)
-            return FINISHED if trainer.fit(stop_at=command.arguments.stop_at)["status"] == "finished" else STOPPED
+            return command.perform(_build(command, world), world)
     except Stopped:
         return STOPPED
     except SystemExit as leaving:
@@ -67,20 +80,26 @@ def _build(command: "TrainCommand", world: World) -> Plan:
         with world.together(), world.watchdog.excusing("building the job"):
             if (world.member.local_rank == 0) == goes_first:
                 with kernel_settings(threads, config, world.device):
-                    plan = _call_recipe(command)
+                    plan = _make_plan(command)
     assert plan is not None
     return plan
 
 
-def _call_recipe(command: "TrainCommand") -> Plan:
-    recipe = command.config.recipe or ""
-    seed_for_build(command.config.seed)  # a module may draw its data as it is imported
-    function = import_recipe(recipe, command.draft)
-    arguments, record = check_options(function, command.draft)
-    seed_for_build(command.config.seed)
+def call_recipe(draft: Draft, config: Config) -> tuple[Job, dict[str, Any], frozenset[str]]:
+    """The job, its options as plain values, and the names of those that were left to their defaults."""
+    recipe = config.recipe or ""
+    seed_for_build(config.seed)  # a module may draw its data as it is imported
+    function = import_recipe(recipe, draft)
+    arguments, record = check_options(function, draft)
+    seed_for_build(config.seed)
     job = function(**arguments)
     if not isinstance(job, Job):
         raise InputError(f"The recipe {recipe} must return a samestep.Job, not {type(job).__name__}.")
+    return job, record, frozenset(record.keys() - arguments)
+
+
+def _make_plan(command: "TrainCommand") -> Plan:
+    job, record, defaulted = call_recipe(command.draft, command.config)
     config = command.config.model_copy(update={"options": record})
     given = command.arguments
     return Plan(
@@ -90,7 +109,7 @@ def _call_recipe(command: "TrainCommand") -> Plan:
         given.started,
         given.accept_changes,
         given.reset_optimizer,
-        frozenset(record.keys() - arguments),
+        defaulted,
         Split(*command.split),
         command.on_every_host,
     )

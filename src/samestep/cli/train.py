@@ -13,25 +13,28 @@ from samestep.config.check import check_config
 from samestep.config.draft import Draft, read_source
 from samestep.config.recipe import locate_recipe
 from samestep.config.schema import Config
-from samestep.errors import FAILED, InputError
+from samestep.errors import FAILED, FINISHED, STOPPED, InputError
 from samestep.processes import Member
 from samestep.report.console import show_messages
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
+    from samestep.engine.session import Plan
+    from samestep.parallel.world import World
 
-@dataclass(frozen=True)
+
+@dataclass
 class Arguments:
     source: str | None
     overrides: list[str]
     out: str | None
     nproc: int | None
-    stop_at: int | None
-    max_restarts: int
-    accept_changes: bool
-    reset_optimizer: bool
-    started: float
+    stop_at: int | None = None
+    max_restarts: int = 0
+    accept_changes: bool = False
+    reset_optimizer: bool = False
+    started: float = 0.0
 
 
 def read_command(draft: Draft) -> Config:
@@ -58,6 +61,8 @@ def launched_member(nproc: int | None, max_restarts: int = 0) -> Member:
 
 @dataclass(frozen=True)
 class TrainCommand:
+    """Other commands that need the job on several processes replace `perform`."""
+
     draft: Draft
     config: Config
     arguments: Arguments
@@ -81,6 +86,19 @@ class TrainCommand:
             return self.run_rank(member)
         return self.launch(Member(size=processes, local_size=processes, launcher="local"))
 
+    def perform(self, plan: "Plan", world: "World") -> int:
+        """On every rank, once the job is built."""
+        from samestep.engine.trainer import Trainer
+
+        summary = Trainer._for_command(plan, world.member).fit(stop_at=self.arguments.stop_at)
+        return FINISHED if summary["status"] == "finished" else STOPPED
+
+    def record_death(self, verdict: str) -> None:
+        from samestep.cli import rank
+
+        with contextlib.suppress(OSError, InputError):
+            rank.record_death(self.folder, verdict)
+
     def run_rank(self, member: Member) -> int:
         from samestep.cli.rank import run_rank  # the first import of PyTorch
 
@@ -100,11 +118,10 @@ class TrainCommand:
             return verdicts[-1] is not None
 
         show_messages(True)
-        rank.import_ahead()
+        rank.import_ahead(self.config.recipe or "")
         status = launch(self.run_rank, first, self.arguments.max_restarts, on_death)
         if status == FAILED and verdicts and (verdict := verdicts[-1]):
             if self.on_failure is not None:
                 self.on_failure(verdict)
-            with contextlib.suppress(OSError, InputError):
-                rank.record_death(self.folder, verdict)
+            self.record_death(verdict)
         return status

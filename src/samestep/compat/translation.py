@@ -25,8 +25,8 @@ class Translation:
 class Flags(argparse.ArgumentParser):
     """A script's flags: those that we honour (`add_argument`), those that did nothing, and those that we cannot."""
 
-    def __init__(self, name: str, description: str) -> None:
-        super().__init__(prog=f"samestep compat {name}", description=description, allow_abbrev=False)
+    def __init__(self, name: str, description: str, *, add_help: bool = True) -> None:
+        super().__init__(prog=f"samestep compat {name}", description=description, allow_abbrev=False, add_help=add_help)
         self.warnings: list[str] = []
 
     def error(self, message: str) -> NoReturn:

@@ -29,6 +29,10 @@ def check_config(draft: Draft) -> Config:
     if isinstance(saving, dict) and isinstance(mirror := saving.get("mirror"), str | PurePath):
         place = mirror if is_url(str(mirror)) else draft.absolute(("checkpoint", "mirror"), str(mirror))
         values["checkpoint"] = {**saving, "mirror": str(place)}
+    board = values["log"].get("tensorboard") if isinstance(values.get("log"), dict) else None
+    if isinstance(board, dict) and isinstance(board.get("dir"), str):
+        folder = draft.absolute(("log", "tensorboard", "dir"), board["dir"])
+        values["log"] = {**values["log"], "tensorboard": {**board, "dir": folder}}
     try:
         return Config.model_validate(values)
     except ValidationError as error:
@@ -77,11 +81,11 @@ def _nearest_key(model: type[BaseModel], location: KeyPath) -> str:
     holder = model
     for name in parents:
         if name in _fields(holder):
-            holder = next(_models_in(_fields(holder)[str(name)].annotation), holder)
+            holder = next(models_in(_fields(holder)[str(name)].annotation), holder)
     if holder is model and not parents:
         # A right name at the wrong level, such as `lr` for `optimizer.lr`.
         for section, info in _fields(model).items():
-            if any(unknown in _fields(inner) for inner in _models_in(info.annotation)):
+            if any(unknown in _fields(inner) for inner in models_in(info.annotation)):
                 return f"Did you mean '{section}.{unknown}'?"
     return suggest(str(unknown), _fields(holder))
 
@@ -90,8 +94,8 @@ def _fields(model: type[BaseModel]) -> dict[str, Any]:
     return {info.alias or name: info for name, info in model.model_fields.items()}
 
 
-def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def models_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if typing.get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in typing.get_args(annotation):
-        yield from _models_in(argument)
+        yield from models_in(argument)

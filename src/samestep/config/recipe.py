@@ -82,13 +82,16 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def check_options(function: Callable[..., Any], draft: Draft) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments to call the recipe with, and the same as plain values with the defaults, for the record."""
+def check_options(function: Callable[..., Any], draft: Draft, skip: int = 0) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments to call the recipe with, and the same as plain values with the defaults, for the record.
+
+    The first `skip` parameters are the caller's to give.
+    """
     given = {
         name: _absolute(value, ("options", name), draft) if isinstance(value, dict) else value
         for name, value in (draft.values.get("options") or {}).items()
     }
-    parameters = inspect.signature(function).parameters.values()
+    parameters = list(inspect.signature(function).parameters.values())[skip:]
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     types = {parameter.name: _declared_type(function, parameter) for parameter in named}
     for origin, (candidates, folder) in draft.offers.items():

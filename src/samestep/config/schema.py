@@ -33,7 +33,9 @@ def default_micro_batch_size(batch_size: int) -> int:
 
 class EvalRule(Settings):
     every: Interval
+    """An interval."""
     after: Length = written(0)
+    """Where in the run this rule begins."""
 
 
 def _as_rules(given: Any) -> Any:
@@ -44,13 +46,21 @@ def _as_rules(given: Any) -> Any:
 
 class EvalSettings(Settings):
     every: Annotated[list[EvalRule], BeforeValidator(_as_rules)] = written("1 epoch")
+    """An interval, `null`, or a list of rules of which the latest begun applies. There is always one at the end."""
     monitor: str | None = None
+    """The value that chooses `best.safetensors`; by default `loss`, if there is one. NaN is never best."""
     mode: Literal["min", "max"] | None = None
+    """`min` or `max`. By default `min` if the monitor's name contains `loss`."""
     batch_size: PositiveCount | None = None
+    """By default, `micro_batch_size`."""
     weights: Literal["live", "ema"] = "live"
+    """`ema` evaluates the average."""
     patience: PositiveCount | None = None
+    """Finish after this many evaluations in a row without a gain."""
     min_delta: NonNegative = 0.0
+    """What `patience` takes for no gain."""
     target: Number | None = None
+    """Finish when the monitored value reaches this."""
 
     @property
     def monitored(self) -> str:
@@ -67,38 +77,72 @@ class EvalSettings(Settings):
 
 class Config(Settings):
     recipe: str | None = None
+    """A built-in name, `my_task.py:build` (relative to the config) or `package.module:function`."""
     options: dict[str, Any] = {}
+    """The recipe's arguments."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
+    """Of the first weights, the data order and every random draw."""
     epochs: PositiveCount | None = None
+    """The run's length; 1 if `steps` is not given either. An epoch drops its remainder."""
     steps: PositiveCount | None = None
+    """The run's length. An override of this or `epochs` replaces the other."""
     batch_size: PositiveCount = 32
+    """Samples in a step, over all processes."""
     micro_batch_size: PositiveCount | None = None
+    """Samples in one forward pass. By default the batch is cut as evenly as it goes into parts of at most 32.
+    With any other size, the last part is the short one."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """`bf16` and `fp16` use autocast; `fp16` also scales the loss."""
     bitwise: bool = False
+    """The same bits on any number of processes."""
     optimizer: OptimizerSettings = written({})
+    """A name, or these keys."""
     schedule: ScheduleSettings = written({})
+    """A name, or these keys. The rate is a function of the step alone."""
     phases: dict[str, PhaseSettings] = {}
+    """Settings for single phases. They inherit the keys that they leave out, unless they name another kind."""
     ema: EmaSettings | None = None
+    """`true` or these keys keep an average of floating-point weights and buffers. Others are copied."""
     init_from: InitSettings | None = None
+    """Other weights to start from: a path, or these keys."""
     eval: EvalSettings = written({})
+    """When and how to validate."""
     checkpoint: CheckpointSettings = written({})
+    """When to save, and what to keep."""
     log: LogSettings = written({})
+    """What is logged, and where."""
     sharding: Literal["none", "optimizer", "full"] = "none"
+    """`optimizer` shares out the optimiser's state among the processes, and `full` the parameters too."""
     sharding_units: Patterns = []
+    """Patterns for the modules that `sharding: full` gathers one at a time."""
     activation_checkpointing: Patterns = []
+    """Patterns for the modules whose activations are computed again in the backward pass."""
     compile: bool | Patterns = False
+    """`true`, or patterns for the modules to give to `torch.compile`."""
     shared_batch_norm: SharedBatchNormSettings | None = None
+    """Batch norm over several processes, which makes the result depend on them: `all`, a size, or these keys."""
     tf32: bool | None = None
+    """Whether a GPU's float32 products may use TF32. By default, as PyTorch has it."""
     memory_format: Literal["auto", "channels_last", "as_built"] = "auto"
+    """`auto` makes convolutional networks channels-last if their code allows it; `channels_last` or `as_built`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`cpu` or `cuda`."""
     workers: Count | None = None
+    """Loader processes for each rank. By default, chosen from the cores."""
     threads: PositiveCount | None = None
+    """Compute threads for each rank. By default `OMP_NUM_THREADS` or from the cores, and 1 under `bitwise`."""
     cache: Bytes | None = None
+    """Memory on each host for decoded samples, such as `2 GB`, or 0. By default, up to a quarter of all."""
     profile: ProfileSettings | None = None
+    """`true` or these keys write a PyTorch profiler trace of rank 0 to `profile/`."""
     bad_samples: Literal["stop", "skip"] = "stop"
+    """`skip` goes on without a sample that cannot be read."""
     max_bad_share: Share = 0.01
+    """The share of a data set that may be skipped."""
     time_limit: Time | None = None
+    """Save and stop after this long, such as `4 hours` or `90m`. A bare number is seconds."""
     timeout: Time = written("30 minutes")
+    """How long a rank may make no progress."""
 
     @model_validator(mode="before")
     @classmethod

@@ -102,7 +102,7 @@ def _load_weights(setup: Setup, phases: list[Phase], weights: dict[str, Any] | N
     elif setup.config.init_from is not None:
         if setup.order is not None:
             preparation.materialize_lazy_weights(setup, phases)
-        match = start_from(task, setup.config.init_from)
+        match = start_from(task, setup.config.init_from, setup.job.adapt_weights)
         text = f"Loaded {len(match.loaded)} tensors from {setup.config.init_from.path}.{match.leftovers()}"
         logger.log(logging.INFO if match.is_exact else logging.WARNING, "%s", text)
     preparation.materialize_lazy_weights(setup, phases)

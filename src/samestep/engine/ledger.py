@@ -123,12 +123,15 @@ class Ledger:
 
     def _note_skip(self, record: PhaseRecord, verdict: Verdict) -> None:
         world, progress = self._setup.world, self._progress
-        own = [(entry.indices, math.isfinite(entry.values["loss"])) for entry in record.logged if entry.weight != 0]
+        counted = [entry for entry in record.logged if entry.weight != 0]
+        own = [(e.indices, [name for name, value in e.values.items() if not math.isfinite(value)]) for e in counted]
         parts = world.fold(own, operator.add)
-        suspects = [indices for indices, is_finite in parts if not is_finite] or [indices for indices, _ in parts]
+        suspects = [indices for indices, names in parts if "loss" in names] or [indices for indices, _ in parts]
         samples = [index for indices in suspects for index in indices]
         causes = {"loss": verdict.weighted_loss, "gradient": verdict.grad_norms["grad_norm"], "buffer": math.nan}
         what = next(name for name, value in causes.items() if not math.isfinite(value))
+        if terms := sorted({name for _, names in parts for name in names} - {"loss"}):
+            what += f" ({abridge(terms)})"
         in_a_row = progress.skips_in_a_row[record.phase] = progress.skips_in_a_row.get(record.phase, 0) + 1
         progress.skipped_updates += 1
         self._last_skip = record.step

@@ -28,6 +28,7 @@ class RunFolder:
         self.history = (self.config, self.metrics, self.events, self.histograms)
         """What a resume needs beside a checkpoint, for the run to be whole."""
         self.checkpoints = CheckpointStore(path / "checkpoints")
+        self._own_names = (*(path.name for path in (*self.history, self.summary)), MODEL, BEST, EMA)
 
     def create(self) -> None:
         """Other files may lie in the folder, but none that a run would overwrite."""
@@ -39,15 +40,19 @@ class RunFolder:
         self.check_ours([path.name for path in self.path.iterdir()])
 
     def check_ours(self, present: list[str]) -> None:
-        ours = (*(path.name for path in (*self.history, self.summary)), MODEL, BEST, EMA)
-        taken = [name for name in ours if name in present]
-        if taken and not self._is_run():
+        taken = [name for name in self._own_names if name in present]
+        if taken and not self.is_run():
             raise InputError(
                 f"{self.label} is no samestep run, but holds {abridge(taken)}, which a run would overwrite. "
                 "Choose another --out."
             )
 
-    def _is_run(self) -> bool:
+    def holds(self, path: Path) -> bool:
+        """Whether this is one of the run's own files."""
+        path, root = path.resolve(), self.path.resolve()
+        return path in [root / name for name in self._own_names] or path.is_relative_to(root / "checkpoints")
+
+    def is_run(self) -> bool:
         if self.config.is_file():
             with self.config.open("rb") as file:
                 if _CONFIG_HEADING.strip().encode() in file.read(200):

@@ -75,7 +75,10 @@ def load_state(
         identity = world.broadcast(storage.checkpoint.identity if storage.checkpoint else None, storage.source)
         if earlier is not None and earlier.checkpoint_identity == identity:
             return earlier
-        stored = StoredRun(world, storage.checkpoint, storage.source)
+        own = storage.checkpoint
+        stored = StoredRun(
+            world, {name: own.folder / name for name in own.manifest["files"]} if own else {}, storage.source
+        )
     if plan.must_resume and stored is None and to_train:
         raise InputError(
             "The run failed before its first checkpoint, and this task's weights are partly trained. "

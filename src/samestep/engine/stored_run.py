@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from samestep.checkpoint import store
 from samestep.checkpoint.encoding import Encoded
 from samestep.checkpoint.tensor_file import TensorReader
+from samestep.checkpoint.weights import explaining_damage
 from samestep.parallel.world import World
 
 _CHUNK_BYTES = 32 << 20
@@ -18,20 +20,21 @@ _CHUNK_BYTES = 32 << 20
 class StoredRun:
     """Making one, and each of its methods, is a collective."""
 
-    def __init__(self, world: World, checkpoint: store.Checkpoint | None, source: int) -> None:
+    def __init__(self, world: World, files: dict[str, Path], source: int) -> None:
         self._world, self._source = world, source
-        self._checkpoint = checkpoint if world.rank == source else None
+        self._files = files if world.rank == source else {}
         self.state: dict[str, Any] = self.read(store.STATE) or {}
 
     def read(
         self, part: str, keep: Callable[[str, Tensor], Tensor] = lambda key, tensor: tensor
     ) -> dict[str, Any] | None:
         """Tensors arrive a few at a time, and `keep` may cut each down to this process's share."""
-        world, checkpoint, reader = self._world, self._checkpoint, None
+        world, reader = self._world, None
         with contextlib.ExitStack() as stack:
             with world.together():
-                if checkpoint is not None and part in checkpoint.manifest["files"]:
-                    reader = stack.enter_context(TensorReader(checkpoint.folder / part))
+                if part in self._files:
+                    with explaining_damage(self._files[part]):
+                        reader = stack.enter_context(TensorReader(self._files[part]))
             if (
                 outline := world.broadcast((reader.structure, reader.layout) if reader else None, self._source)
             ) is None:

@@ -59,29 +59,45 @@ class GroupSettings(Settings):
     match: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
     """Patterns for parameter names, such as `net.fc.*`. A parameter belongs to the first group that matches."""
     lr_scale: NonNegative = 1.0
+    """A factor on the rate."""
     weight_decay: NonNegative | None = None
+    """In place of the optimiser's."""
     frozen: bool = False
+    """Not trained at all."""
 
 
 class AccumulationSettings(Settings):
     tensors: PositiveCount = 8
+    """How many weight tensors are watched."""
     max_batches: PositiveCount = 10
+    """The most steps for one update."""
 
 
 class OptimizerSettings(Settings):
     name: str = "adamw"
+    """`sgd`, `adam`, `adamw`, `lamb`, `lars`, or any other first-order one in `timm.optim.list_optimizers()`."""
     lr: NonNegative = 1e-3
+    """The peak rate. It is never scaled by the number of processes."""
     weight_decay: NonNegative | None = None
+    """This and the next four have the optimiser's defaults. One that it does not take is an error."""
     momentum: NonNegative | None = None
+    """For `sgd` and `lars`."""
     nesterov: bool | None = None
+    """For `sgd`."""
     betas: tuple[Beta, ...] | None = None
+    """For `adam`, `adamw` and `lamb`."""
     eps: Positive | None = None
+    """For those, and `lars`."""
     args: dict[str, Any] = {}
     """Further arguments for the optimiser's constructor."""
     decay_norms_and_biases: bool = True
+    """False spares biases and all parameters of fewer than two dimensions."""
     clip_norm: Positive | None = None
+    """The limit on the norm of all the phase's gradients."""
     groups: list[GroupSettings] = []
+    """A list of groups of parameters with settings of their own."""
     adaptive_accumulation: Annotated[AccumulationSettings | None, BeforeValidator(switched)] = None
+    """`true` or these keys add up gradients over steps until their direction settles."""
 
     @model_validator(mode="before")
     @classmethod
@@ -103,21 +119,29 @@ class OptimizerSettings(Settings):
 
 class ScheduleSettings(Settings):
     name: Literal["constant", "cosine", "multistep", "polynomial", "piecewise"] = "constant"
+    """`constant`, `cosine`, `multistep`, `polynomial` or `piecewise`."""
     warmup: Length = written(0)
+    """A length."""
     warmup_shape: Literal["linear", "exponential"] = "linear"
+    """`linear` reaches the full rate at its last step; `exponential` begins at `warmup_start_lr`."""
     warmup_start_lr: NonNegative = 0.0
+    """The rate that the warm-up rises from."""
     min_lr: NonNegative | None = None
+    """Where `cosine` and `polynomial` end; by default 0."""
     period: Annotated[list[Interval], Field(min_length=1), BeforeValidator(as_list)] | None = None
     """The lengths of the cosine's cycles, of which the last repeats. Left out, one cycle spans the run."""
     restart_weights: Annotated[list[NonNegative], Field(min_length=1), BeforeValidator(as_list)] | None = None
     """The peak of each cycle after the first, as a share of `lr`; the last repeats."""
     milestones: Annotated[list[Length] | None, BeforeValidator(as_list)] = None
+    """Where `multistep` lowers the rate, counted from the start of the run."""
     gamma: NonNegative | None = None
+    """The factor at each milestone; by default 0.1."""
     power: Positive | None = None
+    """For `polynomial`; by default 0.9."""
     points: Annotated[list[tuple[Length, NonNegative]], Field(min_length=1)] | None = None
-    """Pairs of a position and a share of `lr`."""
+    """For `piecewise`: pairs of a position and a share of `lr`, such as `[[0, 0.1], [10%, 1], [100%, 0]]`."""
     convention: Literal["mlperf"] | None = None
-    """Count as MLPerf's DeepCAM does: milestones from the end of warm-up, and one cosine that then holds `min_lr`."""
+    """`mlperf` counts as its DeepCAM does: milestones from the warm-up's end, and a cosine that holds `min_lr`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -142,10 +166,15 @@ class ScheduleSettings(Settings):
 
 class PhaseSettings(Settings):
     optimizer: OptimizerSettings | None = None
+    """As `optimizer`."""
     schedule: ScheduleSettings | None = None
+    """As `schedule`."""
 
 
 class EmaSettings(Settings):
     decay: Share = 0.999
+    """For one step."""
     every: PositiveCount = 1
+    """Update at this many steps, with the decay raised to that power."""
     device: Literal["same", "cpu"] = "same"
+    """`cpu` keeps the average out of a GPU's memory."""

@@ -9,7 +9,9 @@ from samestep.settings import Patterns, PositiveCount, Settings
 
 class SharedBatchNormSettings(Settings):
     group_size: PositiveCount | Literal["all"] = "all"
+    """How many neighbouring ranks share their statistics."""
     match: Patterns = ["*"]
+    """Patterns for the layers."""
 
     @model_validator(mode="before")
     @classmethod

@@ -284,7 +284,7 @@ class World:
         self.raise_failures()
 
 
-def _choose_device(member: Member, wanted: str) -> torch.device:
+def choose_device(member: Member, wanted: str) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     visible = torch.cuda.device_count()
@@ -308,7 +308,7 @@ def connect(member: Member, wanted_device: str = "auto") -> World:
     """Meet the job's other processes. One connection serves every trainer in this process."""
     if member.launcher_pid is not None:
         die_with_parent(member.launcher_pid, parent_thread_lasts=False)
-    device = _choose_device(member, wanted_device)
+    device = choose_device(member, wanted_device)
     if member.size == 1 and not member.supervised:
         return World(member, device)
     world = World(member, device, meet(member))

@@ -1,0 +1,79 @@
+"""`samestep compat NAME FLAGS...`: a public script's command line, as a config."""
+
+import importlib
+import logging
+import time
+
+from samestep.cli.train import Arguments, TrainCommand, launched_member, read_command
+from samestep.cluster.sagemaker import SageMaker
+from samestep.compat.translation import Flags, Translation
+from samestep.compat.values import count, positive_count
+from samestep.config import yaml_text
+from samestep.config.draft import Draft
+from samestep.errors import FINISHED, InputError, suggest
+from samestep.report.console import show_messages
+
+logger = logging.getLogger(__name__)
+
+SCRIPTS = {
+    "sagemaker": "classification",
+    "autodeeplab": "segmentation",
+    "deepcam": "climate",
+    "dlas": "graph",
+    "simpl": "forecasting",
+}
+"""Each with the recipe that replaces it, whose name will do as well."""
+
+
+def _own_flags() -> Flags:
+    flags = Flags("NAME", f"Train with the flags of a public script: {', '.join(SCRIPTS)}.", add_help=False)
+    flags.add_argument("--out", metavar="DIR", help="The run folder, in place of the script's own")
+    flags.add_argument("--nproc", type=positive_count, metavar="N", help="Processes to start on this host")
+    flags.add_argument("--stop-at", type=count, metavar="STEP", help="Save and exit 75 at this step")
+    flags.add_argument("--accept-changes", action="store_true", help="Resume although the settings have changed")
+    flags.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="Replace a setting of the config"
+    )
+    flags.add_argument("--print-config", action="store_true", help="Print the config, and do not train")
+    return flags
+
+
+def _script(name: str) -> str:
+    names = {script: script for script in SCRIPTS} | {recipe: script for script, recipe in SCRIPTS.items()}
+    if (key := name.lower().replace("-", "").replace("dlartschool", "dlas")) not in names:
+        raise InputError(f"samestep compat: there is no script '{name}'. {suggest(name, SCRIPTS)}")
+    return names[key]
+
+
+def compat(words: list[str]) -> int:
+    started, flags = time.monotonic(), _own_flags()
+    if not words or {"-h", "--help"} & set(words):
+        print(flags.format_help())
+        if not words or words[0].startswith("-"):
+            return FINISHED
+    script = _script(words[0])
+    own, theirs = flags.parse_known_args(words[1:])
+    arguments = Arguments(
+        None, own.set, own.out, own.nproc, own.stop_at, accept_changes=own.accept_changes, started=started
+    )
+    if script == "sagemaker" and not own.print_config and (platform := SageMaker.detect()) is not None:
+        from samestep.cli.sagemaker import train_on_sagemaker
+
+        return train_on_sagemaker(platform, arguments, theirs)
+    member = launched_member(own.nproc)
+    processes = member.size if member.size > 1 else own.nproc or 1
+    translation: Translation = importlib.import_module(f"samestep.compat.{script}").translate(theirs, processes)
+    show_messages(member.rank == 0)
+    for warning in translation.warnings:
+        logger.warning("%s", warning)
+    draft = Draft(translation.config, f"the flags of {script}")
+    for assignment in own.set:
+        draft.override(assignment)
+    config = read_command(draft)
+    if own.print_config:
+        print(yaml_text.dump(draft.values), end="")
+        return FINISHED
+    if not own.out and not translation.out:
+        raise InputError("--out DIR is missing: these flags name no folder for the run.")
+    arguments.out = own.out or translation.out
+    return TrainCommand(draft, config, arguments).start()

@@ -1,0 +1,68 @@
+"""`samestep eval`."""
+
+import json
+import logging
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from samestep.checkpoint import store
+from samestep.cli.train import Arguments, TrainCommand, read_command
+from samestep.config.draft import Draft, read_source
+from samestep.config.schema import Config
+from samestep.errors import FINISHED, InputError
+from samestep.report.json_lines import strict
+from samestep.results.saved_run import SavedRun, Weights
+
+if TYPE_CHECKING:
+    from samestep.engine.session import Plan
+    from samestep.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+_OF_THE_MACHINE = ("workers", "device", "cache")
+
+
+def read_run_config(run: SavedRun, overrides: list[str]) -> tuple[Draft, Config]:
+    if "recipe" not in run.config:
+        raise InputError(
+            f"The run in {run.name} was made from Python, so its config.yaml names no recipe that builds the task. "
+            "Add a line such as 'recipe: my_task.py:build' there, or use Trainer.evaluate() and samestep.load_weights."
+        )
+    draft = read_source(str(run.folder.config))
+    for key in _OF_THE_MACHINE:
+        draft.values.pop(key, None)
+    for assignment in overrides:
+        draft.override(assignment)
+    return draft, read_command(draft)
+
+
+@dataclass(frozen=True)
+class EvalCommand(TrainCommand):
+    run: SavedRun = field(kw_only=True)
+    weights: Weights = field(kw_only=True)
+    files: dict[str, Path] = field(kw_only=True)
+
+    def perform(self, plan: "Plan", world: "World") -> int:
+        from samestep.engine.saved_evaluation import evaluate_files
+
+        logger.info("Evaluating %s.", self.weights)
+        step, total_steps = self.weights.step or 0, self.run.summary.get("total_steps", 0)
+        values = evaluate_files(plan, world, self.files, step, total_steps, are_averaged=self.weights.which == "ema")
+        if world.is_first:
+            print(json.dumps(strict({"step": step, **values}), indent=2), file=sys.__stdout__, flush=True)
+        return FINISHED
+
+    def record_death(self, verdict: str) -> None:
+        """The run is not this command's to change."""
+
+
+def evaluate(run: SavedRun, overrides: list[str], which: str | None, nproc: int | None) -> int:
+    weights, average = run.weights(which), run.find_weights("ema")
+    draft, config = read_run_config(run, overrides)
+    files = {store.MODEL: weights.file} | ({store.EMA: average.file} if average else {})
+    files |= {store.STATE: run.checkpoint.folder / store.STATE} if run.checkpoint else {}
+    arguments = Arguments(None, [], str(run.folder.path), nproc, started=time.monotonic())
+    return EvalCommand(draft, config, arguments, run=run, weights=weights, files=files).start()

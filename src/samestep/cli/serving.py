@@ -1,0 +1,150 @@
+"""`samestep predict` and `samestep export`."""
+
+import contextlib
+import importlib
+import logging
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from samestep.checkpoint.weights import load_weights
+from samestep.cli.evaluate import read_run_config
+from samestep.cli.rank import call_recipe
+from samestep.config.draft import Draft
+from samestep.config.presets import recipe_names
+from samestep.config.recipe import check_options
+from samestep.errors import BAD_INPUT, FINISHED, InputError
+from samestep.parallel.world import choose_device
+from samestep.processes import Member
+from samestep.randomness import seed_for_build
+from samestep.recipes.common.serving import Exports, Predictor, SavedModel
+from samestep.report.console import show_messages
+from samestep.results import export_formats, outputs
+from samestep.results.own_task import OwnTask
+from samestep.results.prediction import Prediction, find_inputs
+from samestep.results.saved_run import SavedRun
+
+logger = logging.getLogger(__name__)
+
+_ENDINGS = {"safetensors": ".safetensors", "pth": ".pth", "onnx": ".onnx", "folder": ""}
+_FORMATS = {".safetensors": "safetensors", ".pth": "pth", ".pt": "pth", ".onnx": "onnx"}
+
+
+class _Served:
+    """A run's model, with its recipe's ways to use it."""
+
+    def __init__(self, run: SavedRun, which: str | None, device: str) -> None:
+        self.run, chosen = run, run.weights(which)
+        show_messages(True)
+        logger.info("%s: using %s.", run.name, chosen)
+        options = run.config.get("options", {})
+        self.model = SavedModel(options, run.metadata, load_weights(chosen.file), choose_device(Member(), device))
+        self._ways: Any = OwnTask(lambda: call_recipe(*read_run_config(run, []))[0], chosen.step or 0)
+        if (recipe := run.config.get("recipe")) in recipe_names():
+            self._ways = importlib.import_module(f"samestep.recipes.{recipe}.serving")
+
+    def call(self, name: str, assignments: Sequence[str], model: SavedModel | None = None) -> Any:
+        function: Callable[..., Any] = getattr(self._ways, name)
+        draft = Draft({}, "command line")
+        for assignment in assignments:
+            draft.override(f"options.{assignment}")
+        try:
+            arguments, _ = check_options(function, draft, skip=1)
+        except InputError as error:
+            raise InputError(str(error).replace("options.", "")) from None
+        seed_for_build(self.run.config.get("seed", 0))
+        return function(model or self.model, **arguments)
+
+
+def _is_assignment(word: str) -> bool:
+    return re.match(r"[A-Za-z_][\w.]*=", word) is not None and not Path(word).exists()
+
+
+def predict(
+    run: SavedRun,
+    words: list[str],
+    out: Path | None,
+    table: str | None,
+    which: str | None,
+    device: str,
+    overwrite: bool,
+) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the table
+        predictor: Predictor = _Served(run, which, device).call("predictor", list(filter(_is_assignment, words)))
+        inputs = find_inputs(predictor, [word for word in words if not _is_assignment(word)])
+        file = None if predictor.writes_files or out is None else out
+        table = table or ("json" if file is not None and file.suffix.lower() == ".json" else "csv")
+        if file is not None and (file.is_dir() or not file.suffix):
+            file /= f"predictions.{table}"
+        if file is not None and not overwrite:
+            outputs.refuse_to_overwrite([file])
+        prediction = Prediction(predictor, inputs, out or run.folder.path / "predictions", overwrite)
+        rows = prediction.rows()
+        for path in prediction.finish():
+            logger.info("Wrote %s", path)
+    text = outputs.as_json(rows) if table == "json" else outputs.as_csv(rows)
+    if file is not None:
+        outputs.write_file(file, text.encode("utf-8" if text.isascii() else "utf-8-sig"))  # the mark tells Excel
+    sys.stdout.write(text if file is None else f"{file}\n")
+    if prediction.failures:
+        logger.warning("%d of the %d inputs could not be read.", prediction.failures, len(inputs))
+    return BAD_INPUT if prediction.failures else FINISHED
+
+
+def export(
+    run: SavedRun,
+    assignments: list[str],
+    out: Path | None,
+    kind: str | None,
+    which: str | None,
+    blend: tuple[SavedRun, float] | None,
+    overwrite: bool,
+) -> Path:
+    if kind is None and out is not None and out.suffix not in _FORMATS:
+        raise InputError(f"--out: the name {out.name} does not tell the format. Add --format {', '.join(_ENDINGS)}.")
+    kind = kind or (_FORMATS[out.suffix] if out else "safetensors")
+    out = out or run.folder.path / "export" / f"model{_ENDINGS[kind]}"
+    for source in (run, blend[0]) if blend else (run,):
+        if source.folder.holds(out / "model.safetensors" if kind == "folder" else out):
+            raise InputError(f"{out} would replace a part of the run {source.name}. Choose another --out.")
+    if kind != "folder" and not overwrite:
+        outputs.refuse_to_overwrite([out])
+    with contextlib.redirect_stdout(sys.stderr):
+        served = _Served(run, which, "cpu")
+        exports = served.call("exports", assignments)
+        if blend is not None:
+            exports = _blended(served, exports, _Served(blend[0], which, "cpu"), blend[1], assignments)
+        contents = _contents(exports, kind, out, run)
+        if not overwrite:
+            outputs.refuse_to_overwrite(contents)
+        for path, content in contents.items():
+            outputs.write_file(path, content)
+    return out
+
+
+def _blended(first: _Served, own: Exports, second: _Served, alpha: float, assignments: list[str]) -> Exports:
+    if first.run.metadata.get("classes") != second.run.metadata.get("classes"):
+        raise InputError("--blend: the runs have different classes, so their outputs mean different things.")
+    weights = export_formats.blend(first.model.weights, second.model.weights, alpha)
+    blended: Exports = first.call("exports", assignments, replace(first.model, weights=weights))
+    export_formats.check_blendable(
+        own.state_dict, second.call("exports", assignments).state_dict, blended.state_dict, alpha
+    )
+    return blended
+
+
+def _contents(exports: Exports, kind: str, out: Path, run: SavedRun) -> dict[Path, Any]:
+    if kind == "safetensors":
+        return {out: export_formats.as_safetensors(exports.state_dict, run.metadata)}
+    if kind == "pth":
+        return {out: export_formats.as_pth(exports.state_dict)}
+    if kind == "onnx" and exports.traceable is not None:
+        return {out: export_formats.as_onnx(exports.traceable())}
+    if kind == "folder" and exports.folder is not None:
+        return {out / name: content for name, content in exports.folder().items()}
+    raise InputError(
+        f"--format: the recipe {run.config.get('recipe')} has no export as {kind}. Use safetensors or pth."
+    )

@@ -1,0 +1,1 @@
+"""What people do with a run once it has begun: look at it, compare it, use its model."""

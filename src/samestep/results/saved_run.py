@@ -1,0 +1,116 @@
+"""A run folder as the commands other than `train` read it. It may be live. Nothing here imports PyTorch or a recipe."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from samestep.checkpoint import store
+from samestep.checkpoint.places import is_url
+from samestep.engine.run_folder import RunFolder
+from samestep.errors import InputError
+from samestep.report.json_lines import read_records
+
+Which = Literal["last", "best", "ema"]
+FILES = {"last": store.MODEL, "best": store.BEST, "ema": store.EMA}
+
+_LARGEST_HEADER = 100 << 20
+
+
+@dataclass(frozen=True)
+class Weights:
+    which: str
+    file: Path
+    step: int | None
+
+    def __str__(self) -> str:
+        kind = "averaged" if self.which == "ema" else self.which
+        return f"the {kind} weights" + ("" if self.step is None else f", of step {self.step}")
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    """The texts in a safetensors file's header."""
+    with contextlib.suppress(OSError, ValueError, AttributeError, TypeError), file.open("rb") as stream:
+        length = min(int.from_bytes(stream.read(8), "little"), _LARGEST_HEADER)
+        return dict(json.loads(stream.read(length)).get("__metadata__") or {})
+    return {}
+
+
+class SavedRun:
+    def __init__(self, place: str) -> None:
+        if is_url(place):
+            raise InputError(f"{place} is remote. Copy the run to a folder here, and name that.")
+        self.name, self.folder = place, RunFolder(Path(place).expanduser())
+        path = self.folder.path
+        if not path.is_dir():
+            raise InputError(f"{place} is no run: {'it is a file' if path.exists() else 'there is no such folder'}.")
+        self.config = self.folder.read_config() if self.folder.config.is_file() else {}
+        if not (self.folder.is_run() or ("recipe" in self.config and (path / store.MODEL).is_file())):
+            inside = sorted(file.parent for file in path.glob("*/metrics.jsonl"))
+            hint = f"Did you mean {inside[0]}?" if inside else "Name the folder that `samestep train` got as --out."
+            raise InputError(f"{place} is no run: samestep has written no config.yaml there. {hint}")
+        self.summary = self.folder.read_summary()
+
+    @cached_property
+    def checkpoint(self) -> store.Checkpoint | None:
+        return self.folder.checkpoints.newest()[0]
+
+    def find_weights(self, which: str) -> Weights | None:
+        """The files beside the checkpoints are written at a stop, so in a run that is live or died they may be older."""
+        name, ended = FILES[which], self.summary.get("status") in ("finished", "interrupted")
+        beside = self.folder.path / name
+        if which == "best":
+            return Weights(which, beside, self._best_step()) if beside.is_file() else None
+        if not (ended and beside.is_file()) and self.checkpoint and name in self.checkpoint.manifest["files"]:
+            return Weights(which, self.checkpoint.folder / name, self.checkpoint.step)
+        return Weights(which, beside, self.summary.get("step") if ended else None) if beside.is_file() else None
+
+    def weights(self, which: str | None) -> Weights:
+        """By default, the kind that the run itself evaluates."""
+        which = which or ("ema" if self.config.get("eval", {}).get("weights") == "ema" else "last")
+        if found := self.find_weights(which):
+            return found
+        others = [other for other in FILES if self.find_weights(other)]
+        if not others:
+            raise InputError(f"The run in {self.name} has no weights yet. Wait for its first checkpoint, or resume it.")
+        why = {"last": "it has not been saved yet", "best": "no evaluation has given its monitored value"}
+        reason = why.get(which, "it was trained without `ema`" if "ema" not in self.config else why["last"])
+        raise InputError(f"The run in {self.name} has no {which} weights: {reason}. Use --weights {others[0]}.")
+
+    def _best_step(self) -> int | None:
+        if best := self.summary.get("best"):
+            return best.get("step")
+        settings = self.config.get("eval", {})
+        monitor, sign = settings.get("monitor", "loss"), 1 if settings.get("mode") == "min" else -1
+        lines = (line for line in read_records(self.folder.metrics) if line.get("split") == "val")
+        scores = [(sign * line[monitor], line["step"]) for line in lines if line.get(monitor) is not None]
+        return min(scores)[1] if scores else None
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        """The job's. In a header, what is not text stands as JSON."""
+        files = [self.folder.path / name for name in FILES.values()]
+        files += sorted(self.folder.checkpoints.root.glob(f"step-*/{store.MODEL}"), reverse=True)
+        texts = next((read_metadata(file) for file in files if file.is_file()), {})
+        return {key: _from_json(text) for key, text in texts.items() if key != "format" and "samestep." not in key}
+
+    @cached_property
+    def events(self) -> list[dict[str, Any]]:
+        return list(read_records(self.folder.events))
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """The settings, versions and hardware, as nested mappings."""
+        start = next((event for event in reversed(self.events) if event.get("event") == "start"), {})
+        resources = {key: start[key] for key in ("processes", "threads", "workers") if key in start}
+        machine = {"versions": start.get("versions", {}), "hardware": self.summary.get("hardware") or resources}
+        return self.config | machine
+
+
+def _from_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
