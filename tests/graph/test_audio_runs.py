@@ -1,6 +1,7 @@
 """The audio presets as a user runs them, on made-up recordings of several formats, rates and lengths."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -9,8 +10,11 @@ import torch
 from PIL import Image
 
 import samestep
-from harness import ROOT, Run, assert_same_bits, lines
+from harness import ROOT, Command, Run, assert_same_bits, lines
 from samestep.config import yaml_text
+from samestep.recipes.graph.audio.files import read_audio
+from samestep.recipes.graph.audio.mel import LogMel
+from samestep.recipes.graph.audio.speech_vae import SpeechVae
 from samestep.recipes.graph.recipe import build
 
 PRESETS = ROOT / "src" / "samestep" / "recipes" / "graph" / "presets"
@@ -63,6 +67,25 @@ def test_the_same_bits_on_one_two_and_three_processes_and_across_a_resume(traine
     assert {line["name"] for line in lines(run.out / "histograms.jsonl")} == {"use/codes", f"train/{network}/codes"}
     with Image.open(run.out / "images" / "mels" / "step-00000004.png") as picture:
         assert len(picture.getcolors(1 << 16)) > 50
+
+
+def test_eval_repeats_the_log_and_the_exported_vae_gives_the_predicted_codes(trained, recordings, tmp_path):
+    run, _ = trained("small")
+    printed = Command(["eval", run.out], tmp_path).expect(0).output
+    scores, logged = json.loads(printed[printed.index("{") :]), run.metrics("val")[-1]
+    assert scores == {name: value for name, value in logged.items() if name != "split"}
+
+    Command(["export", run.out, "--out", "dvae.pth"], tmp_path).expect(0, "dvae.pth")
+    vae = SpeechVae(width=8, blocks=1, codes=256, code_width=16)
+    vae.load_state_dict(vae.import_weights(torch.load(tmp_path / "dvae.pth", weights_only=True)))
+
+    (tmp_path / "broken.mp3").write_text("not audio")
+    Command(["predict", run.out, "broken.mp3", recordings, "--out", "codes.json"], tmp_path).expect(2, "broken.mp3")
+    broken, *rows = json.loads((tmp_path / "codes.json").read_text())
+    assert "no known audio format" in broken["error"]
+    for row, file in zip(rows, sorted(recordings.iterdir()), strict=True):
+        mel = LogMel(rescale=True)(torch.from_numpy(read_audio(file, 22050, "first"))[None])
+        assert row["input"] == str(file) and row["codes"] == vae.encode(mel)[0].tolist()
 
 
 def options_of(preset, data):
