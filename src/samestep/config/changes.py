@@ -38,6 +38,22 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, A
         yield key, old, new
 
 
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys."""
+    flat = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
+
+
+def without_harmless(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if not _is_among(key, _HARMLESS)}
+
+
+def _is_among(key: str, names: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in names)
+
+
 def compare_settings(old: dict[str, Any], new: dict[str, Any], harmless_options: Iterable[str] = ()) -> list[Change]:
     if "recipe" not in old or "recipe" not in new:
         # A job built in Python has no recipe to compare.
@@ -47,7 +63,7 @@ def compare_settings(old: dict[str, Any], new: dict[str, Any], harmless_options:
 
 
 def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any], harmless: list[str]) -> bool:
-    if any(f"{key}.".startswith(f"{name}.") for name in harmless):
+    if _is_among(key, harmless):
         return False
     if key in ("threads", "compile", "tf32", "memory_format", "ema.device"):  # these change the rounding alone
         return bool(config["bitwise"])

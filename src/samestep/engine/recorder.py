@@ -14,14 +14,15 @@ from samestep.checkpoint import files, store
 from samestep.checkpoint.background import BackgroundWriter
 from samestep.checkpoint.encoding import Encoded, snapshot
 from samestep.checkpoint.mirror import Mirror
+from samestep.checkpoint.places import folder_name
 from samestep.checkpoint.tensor_file import fetch_the_rest, file_chunks
 from samestep.engine.media import Items
 from samestep.engine.progress import Progress
 from samestep.engine.setup import Setup
 from samestep.engine.storage import Storage
 from samestep.report import machine
-from samestep.report.json_lines import JsonLines
-from samestep.report.media import folder_name
+from samestep.report.json_lines import JsonLines, read_records
+from samestep.tracking.followers import Followers, identify_run
 
 P = ParamSpec("P")
 
@@ -51,6 +52,7 @@ class Recorder:
         self._writer = BackgroundWriter(setup.world.hold_failure)
         self._logs: dict[str, JsonLines] = {}
         self._keep = setup.config.checkpoint.keep
+        self._followers, self._status = Followers(), "failed"
         self._mirror: Mirror | None = None
         if storage.mirror is not None:
             self._mirror = Mirror(storage.mirror, self.folder.path, self._keep, self._note_mirror_failure)
@@ -65,6 +67,8 @@ class Recorder:
             yield
         finally:
             self._writer.wait()
+            with self._setup.world.watchdog.excusing("finishing the trackers"):
+                self._followers.finish(self._status)
             if self._mirror is not None:
                 with self._setup.world.watchdog.excusing("finishing the mirror"):
                     self._mirror.finish(self._setup.config.timeout.seconds / 4)
@@ -101,6 +105,16 @@ class Recorder:
         if folder.histograms.exists():
             self._log("histograms").drop_tail(up_to(progress.step - 1))
         self._log("events").filter_tail(events_offset, lambda event: event.get("event") not in _REPLAYED_EVENTS)
+
+    @_writes
+    def start(self, step: int, *, resumed: bool) -> None:
+        setup = self._setup
+        resources = {"processes": setup.world.size, "threads": setup.threads, "workers": setup.workers}
+        starts = read_records(self.folder.events, containing=b'"start"')
+        run_id = identify_run(starts, setup.config, resumed=resumed)
+        self.event("start", step, resumed=resumed, **resources, versions=machine.versions(), run_id=run_id)
+        if setup.world.is_first:
+            self._followers.start(self.folder.path, self.folder.label, setup.config, run_id)
 
     def _log(self, name: str) -> JsonLines:
         if name not in self._logs:
@@ -208,6 +222,7 @@ class Recorder:
 
     @_writes
     def conclude(self, summary: dict[str, Any]) -> None:
+        self._status = summary["status"]
         kind = {"finished": "finish", "interrupted": "stop", "failed": "failure"}[summary["status"]]
         self.event(kind, summary["step"], reason=summary["reason"], **machine.peak_memory(self._setup.world.device))
         self.folder.write_summary(summary)

@@ -23,7 +23,6 @@ from samestep.engine.storage import Storage, find_checkpoint, open_storage
 from samestep.engine.stored_run import StoredRun
 from samestep.errors import InputError, RunError, describe
 from samestep.parallel.world import World
-from samestep.report import machine
 from samestep.report.console import Display, format_number
 from samestep.task import Job
 from samestep.tuning.convolutions import faster_convolutions
@@ -219,8 +218,7 @@ class Session:
         checks.announce(state)
         if resumed:
             logger.info("Resuming from step %d.", state.progress.step)
-        resources = {"processes": self._world.size, "threads": setup.threads, "workers": setup.workers}
-        recorder.event("start", state.progress.step, resumed=resumed, **resources, versions=machine.versions())
+        recorder.start(state.progress.step, resumed=resumed)
         layout = {"steps_per_epoch": setup.size.steps_per_epoch, "total_steps": setup.size.total_steps}
         cluster = {
             "processes": self._world.size,

@@ -18,7 +18,7 @@ def strict(value: Any) -> Any:
     return [strict(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def parse_line(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except ValueError:
@@ -26,11 +26,11 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return record if isinstance(record, dict) and line.endswith(b"\n") else None
 
 
-def read_records(path: Path) -> Iterator[dict[str, Any]]:
+def read_records(path: Path, containing: bytes = b"") -> Iterator[dict[str, Any]]:
     """Passes over a line that a kill has cut short."""
     if path.is_file():
         with path.open("rb") as file:
-            yield from (record for line in file if (record := _parse(line)) is not None)
+            yield from (record for line in file if containing in line and (record := parse_line(line)) is not None)
 
 
 class JsonLines:
@@ -62,7 +62,7 @@ class JsonLines:
             with mmap.mmap(self._descriptor, end, access=mmap.ACCESS_READ) as content:
                 while end:
                     start = content.rfind(b"\n", 0, end - 1) + 1
-                    if (record := _parse(content[start:end])) is not None and belongs(record):
+                    if (record := parse_line(content[start:end])) is not None and belongs(record):
                         break
                     end = start
         if end < self.size():
@@ -75,7 +75,7 @@ class JsonLines:
                 start = content.rfind(b"\n", 0, min(offset, size)) + 1
                 tail = content[start:]
             lines = tail.splitlines(keepends=True)
-            kept = b"".join(line for line in lines if (record := _parse(line)) is not None and belongs(record))
+            kept = b"".join(line for line in lines if (record := parse_line(line)) is not None and belongs(record))
             if kept != tail:
                 os.ftruncate(self._descriptor, start)
                 self._write(kept)

@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,6 @@ from samestep.errors import InputError
 
 _MOST_IMAGES = 64
 _BINS = 64
-
-
-def folder_name(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", name).strip(".")[:200] or "_"
 
 
 def encode_png(name: str, images: Tensor) -> bytes:

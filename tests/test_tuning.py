@@ -1,0 +1,220 @@
+"""What makes a task faster gives what plain PyTorch gives."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import samestep
+from harness import NOISY, TASKS, assert_close, assert_same_bits
+from samestep.cluster import resources
+from samestep.data.cache import SampleCache
+from samestep.processes import Member
+from samestep.tuning import convolutions, weight_gradients
+
+
+@st.composite
+def layers(draw):
+    size, stride, dilation = (draw(st.integers(1, most)) for most in (4, 2, 3))
+    kind = draw(st.sampled_from(["winograd", "dense", "transposed", "depthwise"]))
+    torch.manual_seed(0)
+    if kind == "winograd":
+        return nn.Conv2d(3, 4, 3, padding=1)
+    if kind == "depthwise":
+        side = draw(st.sampled_from([3, 5]))
+        return nn.Conv2d(3, 6, side, padding=side // 2 * (dilation + 1), dilation=dilation + 1, groups=3)
+    settings = {"stride": stride, "padding": (draw(st.integers(0, 2)), 1), "dilation": dilation}
+    if kind == "transposed":
+        return nn.ConvTranspose2d(3, 4, (size, 2), output_padding=stride - 1, **settings)
+    return nn.Conv2d(3, 4, (size, 2), bias=False, **settings)
+
+
+@given(layers(), st.integers(1, 3), st.integers(10, 23), st.integers(10, 23), st.sampled_from([3, 96]))
+def test_faster_convolutions_have_the_same_first_and_second_derivatives(layer, images, height, width, piece):
+    plain = layer.double()
+    tuned = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    x = torch.randn(images, 3, height, width, dtype=torch.float64, requires_grad=True)
+
+    def results(layer):
+        y = layer(x)
+        first = torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()], create_graph=True)
+        return y, first, torch.autograd.grad(sum(g.square().sum() for g in first), [x, *layer.parameters()])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+        patch.setattr(weight_gradients, "_TILES_FOR_EACH_THREAD", piece)
+        for limit in ("_CHANNELS_FOR_TAPS", "_CHANNELS_FOR_WINOGRAD"):
+            patch.setattr(convolutions, limit, 1)
+        with convolutions.faster_convolutions(tuned):
+            found = results(tuned)
+    assert "Convolution" not in found[0].grad_fn.name() and "forward" not in vars(tuned)
+    torch.testing.assert_close(found, results(plain), rtol=1e-9, atol=1e-9)
+
+
+def test_winograd_rounds_about_as_a_plain_sum_does():
+    torch.manual_seed(0)
+    x, dy = torch.randn(4, 32, 30, 30).relu(), torch.randn(4, 32, 30, 30)
+    exact = torch.nn.grad.conv2d_weight(x.double(), (32, 32, 3, 3), dy.double(), padding=1)
+    found = weight_gradients.by_winograd(dy.permute(0, 2, 3, 1), x.permute(0, 2, 3, 1))
+    assert (found - exact).norm() < 5e-6 * exact.norm()
+
+
+DEEP = """
+import samestep, torch
+class Deep(samestep.Task):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(*(torch.nn.Conv2d(32, 32, 3, padding=1) for _ in range(6)))
+    def loss(self, batch):
+        return {"loss": self.net(batch).FLATTEN(len(batch), -1).square().mean(), "last": self.net[0].weight.stride(1) == 1}
+def build():
+    return samestep.Job(Deep(), torch.randn(12, 32, 12, 12))
+"""
+
+
+def test_channels_last_is_chosen_only_for_code_that_takes_it(new_run, tmp_path):
+    config = {
+        "steps": 4,
+        "batch_size": 6,
+        "micro_batch_size": 2,
+        "optimizer": {"name": "sgd", "lr": 0.1},
+        "bitwise": True,
+    }
+    for word in ("reshape", "view"):
+        (tmp_path / f"with_{word}.py").write_text(DEEP.replace("FLATTEN", word))
+    tuned, plain = (new_run(config, word, recipe=f"with_{word}.py:build") for word in ("reshape", "view"))
+    plain.start().expect(0, "Convolutions keep their layout", "with_view.py calls .view()")
+    assert (tuned.train().metrics()[0]["last"], plain.metrics()[0]["last"]) == (1, 0)
+    torch.testing.assert_close(tuned.weights(), plain.weights(), rtol=0, atol=1e-6)
+    spread = new_run(config, "spread", recipe="with_reshape.py:build").train("--stop-at", 2, status=75, nproc=3)
+    assert_same_bits(spread.train(nproc=2), tuned)
+    forced = new_run(config, "forced", recipe="with_view.py:build", memory_format="channels_last")
+    forced.start().expect(1, "set memory_format=as_built")
+
+
+OVERLAP = {"recipe": f"{TASKS / 'overlap.py'}:build", "steps": 5, "batch_size": 10, "micro_batch_size": 2, "workers": 0}
+
+
+@pytest.mark.parametrize("twist", ["none", "weighted", "unused", "reentrant"])
+def test_gradients_sent_during_backward_add_up_to_the_same(twist, new_run):
+    one, three = (new_run(OVERLAP, str(n), options={"twist": twist}).train(nproc=n) for n in (1, 3))
+    assert_close(three, one)
+    early = int((three.out.parent / "sent-early-0").read_text())
+    assert early >= 5 * 3 if twist == "none" else early > 0
+
+
+def test_overlap_resumes_to_the_bit_and_survives_a_failure_in_backward(new_run, unbroken):
+    run = new_run(OVERLAP, checkpoint={"every": 2})
+    run.start(nproc=3, env={"FAIL_IN_BACKWARD": 3}).expect(1, "Rank 1", "broken backward")
+    assert_same_bits(run.train(nproc=3), unbroken(OVERLAP, nproc=3))
+
+
+@samestep.cached
+def drawn(number, kind="float32"):
+    CALLS.append(number)
+    return np.random.default_rng(number).normal(size=(number % 5, 3)).astype(kind).T
+
+
+CALLS = []
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 30), st.sampled_from(["uint8", "float64", "bool"]))),
+    st.sampled_from([1, 5000, 10**6]),
+)
+def test_the_cache_never_changes_a_sample_and_keeps_to_its_size(requests, size):
+    SampleCache.current = cache = SampleCache.create(size, b"x" * 16)
+    try:
+        for request in requests * 2:
+            found = drawn(*request)
+            np.testing.assert_array_equal(found, drawn.__wrapped__(*request), strict=True)
+            found[...] = 1
+        CALLS.clear()
+        for request in requests:
+            drawn(*request)
+        assert Path(cache.address).stat().st_size <= max(size, 100) and not (size == 10**6 and CALLS)
+    finally:
+        SampleCache.current = None
+        cache.close()
+
+
+def test_only_what_follows_from_its_arguments_is_cached():
+    with pytest.raises(samestep.InputError, match="top of a module"):
+        samestep.cached(lambda: np.zeros(1))
+
+
+def test_ranks_and_workers_share_one_cache(new_run, tmp_path):
+    config = {
+        "recipe": f"{TASKS / 'overlap.py'}:build",
+        "epochs": 5,
+        "batch_size": 10,
+        "micro_batch_size": 5,
+        "bitwise": True,
+    }
+    runs = {size: new_run(config, f"cache-{size}", cache=size) for size in ("1 MB", 0)}
+    for size, run in runs.items():
+        run.train("workers=1", nproc=2, env={"DECODE_LOG": tmp_path / f"{size}.txt"})
+    decoded = {size: len((tmp_path / f"{size}.txt").read_text().split()) for size in runs}
+    assert decoded[0] == 5 * 40 and 40 <= decoded["1 MB"] < 60  # two workers may meet at an epoch's end
+    assert_same_bits(*runs.values())
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        (
+            "0::/job/step\n",
+            {"job/cpu.max": "300000 100000", "job/step/cpu.max": "max 100000", "job/memory.max": "4000"},
+        ),
+        (
+            "2:cpu,cpuacct:/a\n1:memory:/a\n",
+            {"cpu/cpu.cfs_quota_us": "3", "cpu/cpu.cfs_period_us": "1", "memory/a/memory.limit_in_bytes": "4000"},
+        ),
+    ],
+)
+def test_a_control_group_limits_cores_and_cache(membership, limits, tmp_path, monkeypatch):
+    for name, text in {"own": membership, **limits}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(resources, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)))
+    assert (resources.cores_for(Member()), resources.default_cache_bytes()) == (3, 1000)
+
+
+def test_a_run_says_where_its_time_went(tmp_path, capsys, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("samestep.stopwatch.perf_counter", lambda: clock[0])
+
+    class Slow(list):
+        def __getitem__(self, index):
+            clock[0] += 1
+            return torch.ones(1)
+
+    class Fit(samestep.Task):
+        def loss(self, batch):
+            clock[0] += 0.5
+            return self.net(batch).sum()
+
+    task = Fit()
+    task.net = nn.Linear(1, 1)
+    for _ in samestep.Trainer(samestep.Job(task, Slow(range(8))), {"batch_size": 2, "workers": 0}, tmp_path).steps():
+        clock[0] += 100
+    events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    last = [event for event in events if event["event"] == "speed"][-1]
+    assert {name: value for name, value in last["seconds"].items() if value} == {"data": 8, "compute": 2}
+    output = capsys.readouterr().out
+    assert "Data is the limit: 80%" in output and "data 80%, compute 20%. Peak memory" in output
+
+
+def test_a_profile_covers_its_steps_and_changes_nothing(new_run, unbroken):
+    run = new_run(NOISY, profile={"after": 4, "steps": 2}).train()
+    names = [event["name"] for event in json.loads((run.out / "profile" / "steps-5-6.json").read_text())["traceEvents"]]
+    assert names.count("samestep: data") == 2 and names.count("aten::convolution_backward") == 2 * 5
+    assert_same_bits(run, unbroken(NOISY))
