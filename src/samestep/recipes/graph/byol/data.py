@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -134,7 +135,9 @@ class ProbeImages(Dataset):
         else:
             logger.info("The images are in no class folders, so the probe matches a crop of each with the whole.")
             sides = [[(file, label) for label, file in enumerate(val.files[:limit])]] * 2
-        self._samples = [(file, label, number == 0) for number, side in enumerate(sides) for file, label in side]
+        # In turns, so that a trial on the first few samples meets both kinds.
+        turns = zip_longest(*sides)
+        self._samples = [(*sample, side == 0) for turn in turns for side, sample in enumerate(turn) if sample]
 
     def __len__(self) -> int:
         return len(self._samples)

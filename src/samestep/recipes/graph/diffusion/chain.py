@@ -62,6 +62,10 @@ class Chain:
     def implied_image(self, noisy: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         return (noisy - self._at("noise", t, noisy) * noise) / self._at("signal", t, noisy)
 
+    def implied_noise(self, noisy: Tensor, t: Tensor, velocity: Tensor) -> Tensor:
+        """The velocity of Salimans and Ho (2022) is √ᾱ·noise − √(1 − ᾱ)·image."""
+        return self._at("noise", t, noisy) * noisy + self._at("signal", t, noisy) * velocity
+
     def _mean_before(self, clean: Tensor, noisy: Tensor, t: Tensor) -> Tensor:
         return self._at("mean_from_clean", t, noisy) * clean + self._at("mean_from_noisy", t, noisy) * noisy
 

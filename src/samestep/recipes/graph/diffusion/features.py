@@ -71,7 +71,7 @@ class TimmFeatures(nn.Module):
         try:
             self.backbone = TimmBackbone(model, pretrained=weights is None)
         except samestep.InputError as error:
-            raise samestep.InputError(str(error), key="features") from None
+            raise samestep.InputError(str(error).removeprefix(f"{error.key}: "), key="features") from None
         if weights is not None:
             load_features(self.backbone.net, weights)
 

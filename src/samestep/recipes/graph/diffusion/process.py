@@ -20,22 +20,27 @@ Denoiser = Callable[[Tensor, Tensor], Tensor]
 class Process(nn.Module):
     """The noise schedule that a diffusion's loss, sampler and predictor share. It has no weights."""
 
-    def __init__(self, schedule: Schedule = "linear", timesteps: Annotated[int, Field(gt=20)] = 4000) -> None:
+    def __init__(
+        self,
+        schedule: Schedule = "linear",
+        timesteps: Annotated[int, Field(gt=20)] = 4000,
+        predicts: Literal["noise", "velocity"] = "noise",
+    ) -> None:
         super().__init__()
-        self.chain = Chain(signal_shares(schedule, timesteps))
+        self.chain, self.predicts = Chain(signal_shares(schedule, timesteps)), predicts
 
     def denoise(self, denoiser: Denoiser, noisy: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The predicted noise, and the variance from -1 (the posterior's, if none is learnt) to 1 (β)."""
-        prediction = denoiser(noisy, t * (1000 / len(self.chain))).to(noisy.dtype)
-        if prediction.shape == noisy.shape:
-            return prediction, torch.full_like(prediction, -1)
-        if prediction.shape != (len(noisy), 2 * noisy.shape[1], *noisy.shape[2:]):
+        output, channels = denoiser(noisy, t * (1000 / len(self.chain))).to(noisy.dtype), noisy.shape[1]
+        if output.shape not in (noisy.shape, (len(noisy), 2 * channels, *noisy.shape[2:])):
             raise samestep.InputError(
-                f"A diffusion's network was given the shape {tuple(noisy.shape)} and returned "
-                f"{tuple(prediction.shape)}. It must return the same, or twice the channels to learn the variance."
+                f"A diffusion's network was given the shape {tuple(noisy.shape)} and returned {tuple(output.shape)}. "
+                "It must return the same, or twice the channels to learn the variance."
             )
-        noise, blend = prediction.chunk(2, 1)
-        return noise, blend
+        noise = output[:, :channels]
+        if self.predicts == "velocity":
+            noise = self.chain.implied_noise(noisy, t, noise)
+        return noise, output[:, channels:] if output.shape[1] > channels else torch.full_like(noisy, -1)
 
 
 class Sampling:

@@ -3,9 +3,9 @@ recipe: graph
 options:
   data: null
   val_data: null
-  vars: {size: 224, val_share: 0.1}
+  vars: {size: 224, eval_size: 224, val_share: 0.1}
   dataset: {type: two_views, size: $size, val_share: $val_share}
-  val_dataset: {type: probe_images, size: $size, val_share: $val_share}
+  val_dataset: {type: probe_images, size: $eval_size, val_share: $val_share}
   networks:
     backbone: {type: timm_backbone, model: resnet50, size: $size}
     byol: {type: byol, backbone: backbone, hidden: 4096, output: 256, decay: 0.99}
@@ -20,7 +20,7 @@ options:
     probe: {type: probe, in: [embedding, label, is_reference]}
   pictures: {view_a: image, view_b: image}
   pictures_every: 5000
-  predict: {type: embeddings, network: backbone, size: $size}
+  predict: {type: embeddings, network: backbone, size: $eval_size}
 steps: 300000
 batch_size: 256
 micro_batch_size: 64

@@ -14,7 +14,8 @@ options:
       blocks: 1
       attention: []
       condition_channels: 5  # the small image, and its two corruption strengths
-    process: {type: diffusion_process, schedule: cosine, timesteps: 1000}
+    # Near pure noise, a small error in the noise is a large one in the image. A velocity spares a short run that.
+    process: {type: diffusion_process, schedule: cosine, timesteps: 1000, predicts: velocity}
   phases:
     unet:
       injectors:
@@ -42,14 +43,15 @@ options:
     size: $size
     scale: $scale
     steps: $sampling_steps
-steps: 1400
+    method: ddim  # less grainy in so few steps
+steps: 800
 batch_size: 16
 micro_batch_size: 8
 optimizer: {name: adamw, lr: 3e-3, betas: [0.9, 0.99], weight_decay: 0, clip_norm: 1}
 schedule: {name: cosine, warmup: 3%}
 ema: {decay: 0.98}
 eval:
-  every: [{every: 1}, {every: 350, after: 2}]  # the first shows where an untrained network stands
+  every: [{every: 1}, {every: 200, after: 2}]  # the first shows where an untrained network stands
   monitor: loss
   mode: min
   weights: ema
