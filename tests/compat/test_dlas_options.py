@@ -165,7 +165,7 @@ def test_an_esrgan_file_trains_through_the_command(tmp_path, photos):
 
 @pytest.mark.parametrize(
     ("changes", "logged"),
-    [(DIFFUSION, "mse/bound"), (BYOL, "loss_"), (SPEECH, "commitment")],
+    [(DIFFUSION, "gen/mse/bound"), (BYOL, "loss_"), (SPEECH, "commitment")],
     ids=["diffusion", "byol", "speech"],
 )
 def test_the_other_workloads_train(translated, tmp_path, photos, changes, logged):

@@ -1,6 +1,9 @@
 """A graph through the real command."""
 
+import json
+
 import pytest
+import torch
 
 import harness
 
@@ -25,6 +28,7 @@ SETTINGS = {
     "micro_batch_size": 3,
     "bitwise": True,
     "workers": 0,
+    "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9},
     "ema": {"decay": 0.9},
     "eval": {"every": 4, "monitor": "worst", "mode": "min", "batch_size": 3},
     "log": {"every": 2},
@@ -88,4 +92,26 @@ def test_sharding_recomputing_and_loader_workers_change_nothing(config, unbroken
     machine = {"sharding": "full", "activation_checkpointing": ["generator", "critic"], "workers": 1, "bitwise": False}
     run = new_run(config, **machine).train(nproc=2)
     for mine, theirs in zip(run.metrics(), unbroken(config).metrics(), strict=True):
-        assert mine == pytest.approx(theirs, abs=0.02)
+        assert mine == pytest.approx(theirs, abs=1e-4)
+
+
+def test_a_part_is_imported_only_when_it_is_used(toy_gan, tmp_path):
+    (tmp_path / "imports.py").write_text(
+        "import sys\n"
+        "from samestep.recipes.graph.recipe import build\n"
+        f"build(**{toy_gan()!r})\n"
+        "inside = {name.split('.')[4] for name in sys.modules if name.count('.') > 3 and '.graph.' in name and "
+        "name.startswith('samestep')}\n"
+        "print('loaded:', *sorted(inside | {'timm', 'soundfile'} & sys.modules.keys()), 'and no more')\n"
+    )
+    harness.Command([], tmp_path, script=tmp_path / "imports.py").expect(0, "loaded: catalog and no more")
+
+
+def test_eval_repeats_the_log_and_each_network_exports_bare(config, unbroken, tmp_path):
+    run = unbroken(config)
+    output = harness.Command(["eval", run.out], tmp_path).expect(0).output
+    logged = {name: value for name, value in run.metrics("val")[-1].items() if name != "split"}
+    assert json.loads(output[output.index("{") :]) == logged
+    harness.Command(["export", run.out, "network=critic", "--weights", "ema", "--out", "c.pth"], tmp_path).expect(0)
+    averaged = {key.removeprefix("critic."): value for key, value in run.weights("ema").items() if "critic." in key}
+    torch.testing.assert_close(torch.load(tmp_path / "c.pth", weights_only=True), averaged, rtol=0, atol=0)

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn.functional import softplus
 
+import samestep
 from samestep.recipes.graph.parts import Evaluator, Part
 
 
@@ -86,9 +87,7 @@ class Worst(Evaluator):
         self.unsaved = nn.Linear(1, 1)
 
     def forward(self, fake, y):
-        from samestep import Collect
-
-        return {"errors": Collect((fake - y).abs().amax(1))}
+        return {"errors": samestep.Collect((fake - y).abs().amax(1))}
 
     def summarize(self, totals):
         return {"worst": totals["errors"].max()}

@@ -61,7 +61,7 @@ def _unusual(entry: entries.Entry, *keys: str) -> list[str]:
 def _network_row(plan: Plan, name: str) -> list[str]:
     network = plan.networks[name]
     phases = [phase.name for phase in plan.phases if name in plan.trained(phase)]
-    notes = ["frozen" if network.entry.frozen else f"trained by {', '.join(phases) or 'no phase'}"]
+    notes = ["frozen" if network.entry.frozen else f"trained by {', '.join(phases)}" if phases else "not trained"]
     notes += _unusual(network.entry, "after")
     notes += [f"from {network.entry.weights.path}"] if network.entry.weights else []
     return [name, _call(network.blueprint), ", ".join(notes)]

@@ -123,8 +123,8 @@ def as_scalars(values: Mapping[str, Any], batch_weight: Any) -> dict[str, Any]:
     for name, value in values.items():
         if not isinstance(value, samestep.Mean):
             scalars[name] = value
-        elif value.weight is batch_weight:
-            scalars[name] = value.value
+        elif value.weight is batch_weight or (_is_for_log(value.value) and type(value.weight) is int and value.weight):
+            scalars[name] = value.value  # the common cases, in which the host need not wait for the device
         else:
             numbers = torch.as_tensor(value.value)
             numbers, weights = torch.broadcast_tensors(numbers, torch.as_tensor(value.weight, device=numbers.device))
