@@ -14,6 +14,7 @@ from samestep.recipes.classification import serving
 from samestep.recipes.classification.recipe import build
 from samestep.recipes.common.images import open_rgb
 from samestep.recipes.common.serving import SavedModel
+from samestep.results.export_formats import as_pth
 
 
 def saved(name, size=64, **options):
@@ -26,11 +27,6 @@ def saved(name, size=64, **options):
     with torch.no_grad():
         job.task.train()(torch.stack([job.val[index][0] for index in range(0, 300, 100)]))
     return job, SavedModel({}, dict(job.metadata), job.task.eval().state_dict(), torch.device("cpu"))
-
-
-def through_a_file(state):
-    torch.save(state, stream := io.BytesIO())
-    return torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
 
 
 def written(exports, folder):
@@ -57,7 +53,7 @@ def test_plain_torchvision_takes_the_weights_and_the_folder(name, stock, tmp_pat
     job, model = saved(name)
     exports, image = serving.exports(model), job.val[0][0][None]
     plain = stock(num_classes=5).eval()
-    plain.load_state_dict(through_a_file(exports.state_dict))
+    plain.load_state_dict(torch.load(io.BytesIO(as_pth(exports.state_dict)), weights_only=True))
     torch.testing.assert_close(plain(job.task.normalize(image)), job.task(image))
 
     net, prepare, classes = runpy.run_path(written(exports, tmp_path) / "load.py")["load"]()

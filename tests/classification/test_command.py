@@ -1,9 +1,12 @@
 """The presets, run by the real command."""
 
+import csv
 import json
+import runpy
 import shutil
 from unittest.mock import Mock
 
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -11,7 +14,7 @@ from safetensors import safe_open
 from torchvision import datasets, models, transforms
 
 import samestep
-from harness import Run, assert_same_bits, real_data
+from harness import Command, Run, assert_same_bits, real_data
 from samestep.recipes.classification.recipe import build
 
 QUICK = [
@@ -53,6 +56,48 @@ def test_the_saved_model_is_enough_to_repeat_the_scores_with_torchvision(tmp_pat
     assert scores["loss"] == pytest.approx(float(torch.nn.functional.cross_entropy(logits, labels)), rel=0.02)
     changed = {name for name, value in net.state_dict().items() if not torch.equal(value, original[name])}
     assert changed == {"fc.weight", "fc.bias"}  # not even a batch norm's statistics
+
+
+def test_from_training_through_eval_predict_and_export(tmp_path, data):
+    def command(*arguments, status=0):
+        return Command([arguments[0], "run", *arguments[1:]], tmp_path).expect(status).output
+
+    def scores(*arguments):
+        output = command("eval", *arguments)
+        return json.loads(output[output.index("{") :])
+
+    options = [
+        f"options.data={data}",
+        "options.model=test_resnet",
+        "options.freeze=0",
+        "options.freeze_batch_norm=false",
+    ]
+    run = Run(tmp_path / "run", "classification/small").train(*QUICK, *options)
+    logged = {key: value for key, value in run.metrics("val")[-1].items() if key != "split"}
+    assert scores() == logged and not [key for key in run.weights() if not key.startswith("net.")]
+    shutil.copytree(data / "val/tulips", tmp_path / "other/tulips")
+    other = scores("options.val_data=other")
+    assert (other["samples"], other["top1"]) == (3, logged["top1/tulips"]) and "top1/daisy" not in other
+
+    shutil.rmtree(data)
+    files = sorted((tmp_path / "other/tulips").iterdir())
+    (tmp_path / "other/empty.jpg").touch()
+    command("predict", "other", "top=2", "--out", "classes.csv", status=2)
+    failed, *rows = csv.DictReader((tmp_path / "classes.csv").read_text().splitlines())
+    assert "not an image" in failed["error"] and [tmp_path / row["input"] for row in rows] == files
+    assert sum(row["class"] == "tulips" for row in rows) / 3 == pytest.approx(other["top1"])
+
+    command("export", "--out", "model.onnx")
+    command("export", "--format", "folder", "--out", "folder")
+    net, prepare, classes = runpy.run_path(tmp_path / "folder/load.py")["load"]()  # plain timm
+    images = torch.stack(list(map(prepare, files)))
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["logits"], {"images": images.numpy()})
+    torch.testing.assert_close(torch.tensor(logits), net(images), rtol=1e-4, atol=1e-5)
+    for row, probabilities in zip(rows, torch.tensor(logits).softmax(1).tolist(), strict=True):
+        for ending in ("", "_2"):
+            expected = probabilities[classes.index(row[f"class{ending}"])]
+            assert float(row[f"probability{ending}"]) == pytest.approx(expected, abs=1e-3)
+        assert float(row["probability"]) >= float(row["probability_2"]) and "class_3" not in row
 
 
 def test_a_run_with_every_augmentation_resumes_to_the_same_bits_on_two_processes(tmp_path, data):

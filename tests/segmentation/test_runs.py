@@ -1,12 +1,18 @@
+import csv
+import json
+import shutil
 from unittest.mock import Mock
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torchvision.transforms.functional import normalize, to_tensor
 
 import samestep
-from harness import Run, assert_same_bits, real_data
+from harness import Command, Run, assert_same_bits, real_data
 
 OPEN = Image.open
 # The full preset, cut to what a test can afford.
@@ -26,6 +32,47 @@ def test_small_gives_the_same_bits_on_one_and_two_processes_and_across_a_resume(
     pictures = [sorted(run.out.rglob("*.png")) for run in (one, two)]
     assert len(pictures[0]) == 6 and Image.open(pictures[0][0]).size == (3 * 128, 96)
     assert [file.read_bytes() for file in pictures[0]] == [file.read_bytes() for file in pictures[1]]
+
+
+def test_from_training_through_eval_predict_and_export(tmp_path, folders, scenes):
+    def command(*arguments):
+        return Command([arguments[0], "run", *arguments[1:]], tmp_path).expect(0).output
+
+    def scores(*arguments):
+        output = command("eval", *arguments)
+        return json.loads(output[output.index("{") :])
+
+    # Mostly identities, as the time of an ONNX export follows the number of layers.
+    np.save(tmp_path / "cell.npy", [[edge, 6 if edge == 19 else 3] for edge in (0, 1, 2, 4, 5, 8, 9, 13, 14, 19)])
+    settings = [f"options.data={folders}", *CUT, "options.genotype=cell.npy", "options.aspp_dilations=[]", "steps=20"]
+    settings += [
+        "options.block_multiplier=1",
+        "options.eval_scales=[1]",
+        "options.eval_flip=false",
+        "options.bn_momentum=0.5",
+    ]
+    run = Run(tmp_path / "run", "segmentation/small").train(*settings)
+    assert scores() == {key: value for key, value in run.metrics("val")[-1].items() if key != "split"}
+    truth = scenes.pair(tmp_path / "other/images/a.png", tmp_path / "other/masks/a.png", labels=(0, 2), size=(50, 67))
+    other = scores("options.val_data=other")
+
+    shutil.rmtree(folders), (tmp_path / "cell.npy").unlink()
+    output = command("predict", "other/images", "--out", "masks")
+    (row,) = csv.DictReader(output[output.index('"input"') :].splitlines())
+    mask = np.array(Image.open(tmp_path / "masks/a.png"))
+    assert (mask == truth).mean() == pytest.approx(other["pixel_accuracy"]) and len(np.unique(mask)) > 1
+    assert float(row["share/2"]) == pytest.approx((mask == 2).mean(), abs=1e-6)
+    assert Image.open(tmp_path / "masks/a.overlay.jpg").size == (67, 50)
+
+    for name in ("model.pth", "model.onnx"):
+        command("export", "--out", name)
+    bare = torch.load(tmp_path / "model.pth", weights_only=True)
+    torch.testing.assert_close({f"net.{key}": value for key, value in bare.items()}, run.weights(), rtol=0, atol=0)
+    image = normalize(
+        to_tensor(Image.open(tmp_path / "other/images/a.png")), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    )
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["logits"], {"images": image[None].numpy()})
+    assert logits.shape == (1, 3, 50, 67) and (logits[0].argmax(0) == mask).mean() > 0.999
 
 
 def test_the_full_preset_shares_batch_norm_between_two_processes(tmp_path, folders):
