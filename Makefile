@@ -5,29 +5,41 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-cluster test-gpu test-install lint
+.PHONY: bench demo docs test test-cluster test-gpu test-install test-slow lint
 
 demo: $(VENV)/.demo
 	rm -rf runs/demo
 	$(BIN)/samestep train examples/digits.yaml --out runs/demo --nproc 2 device=cpu
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not cluster and not install and not gpu" --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not cluster and not install and not gpu and not slow" --numprocesses 2 --dist loadfile
 
 # Real launchers and servers, in network namespaces. Needs root on Debian or Ubuntu.
 # Their timeouts can expire on a busy machine, so a failed test is run once more, alone.
 test-cluster: $(VENV)/.dev
-	bash tests/cluster/install.sh $(abspath $(VENV))
+	bash tests/install_programs.sh $(abspath $(VENV))
 	$(PYTEST) -m cluster --numprocesses 2 || $(PYTEST) -m cluster --last-failed
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 test-install: $(VENV)/.dev
 	$(PYTEST) -m install
 
-test-gpu: $(VENV)/.dev
+test-gpu: $(VENV)/.dev $(VENV)/.bench
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
 	$(PYTEST) -m gpu
 	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/step_overhead.py
+	$(BIN)/python benchmarks/speed.py tiny networks memory --rounds 1
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/efficiency.py
+	$(BIN)/python benchmarks/exchange_model.py
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m samestep.config.reference docs/settings.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -42,7 +54,13 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet $(TORCH) --editable ".[demo]"
 	touch $@
 
+$(VENV)/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench]"
+	touch $@
+
+# pip would compile on one core, and the packages' own tests too. Some of their files are not meant to compile.
 $(VENV)/.dev: pyproject.toml requirements-references.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps --requirement requirements-references.txt
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' src $(VENV)/lib || true
 	touch $@ $(VENV)/.demo

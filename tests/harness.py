@@ -27,10 +27,12 @@ TASKS = ROOT / "tests" / "tasks"
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
     [
+        "timm",
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "samestep.cli.rank",
+        "samestep.engine.trainer",
         "samestep.cluster.local",
         "harness",
     ]

@@ -14,6 +14,7 @@ from types import FrameType
 
 from samestep.errors import FAILED
 
+LOOPBACK = "127.0.0.1"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
@@ -26,7 +27,7 @@ class Member:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    address: str = "127.0.0.1"
+    address: str = LOOPBACK
     port: int = 0
     hosts_store: bool = True  # false where the launcher, not rank 0, serves the rendezvous
     interface: str = ""  # the network interface, where the platform names one

@@ -6,13 +6,12 @@ import zlib
 from collections.abc import Mapping
 
 from samestep.errors import InputError
-from samestep.processes import Member
+from samestep.processes import LOOPBACK, Member
 
 Environment = Mapping[str, str]
 
 # Below the range from which Linux hands out ports, and clear of PyTorch's usual 29400 and 29500.
 _FIRST_PORT, _PORTS = 17000, 12000
-_LOOPBACK = "127.0.0.1"
 
 
 def _number(environment: Environment, name: str, default: int | None = None) -> int:
@@ -39,8 +38,8 @@ class Torchrun:
     @staticmethod
     def member(environment: Environment) -> Member:
         rank, size = _number(environment, "RANK"), _number(environment, "WORLD_SIZE")
-        address = environment.get("MASTER_ADDR", _LOOPBACK)
-        on_one_host = address in (_LOOPBACK, "localhost", "::1")
+        address = environment.get("MASTER_ADDR", LOOPBACK)
+        on_one_host = address in (LOOPBACK, "localhost", "::1")
         local_rank = _number(environment, "LOCAL_RANK", rank if on_one_host else 0)
         return Member(
             rank=rank,
@@ -66,7 +65,7 @@ class OpenMpi:
             _number(environment, f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
         )
         # MPI does not say where rank 0 is, and mpirun's own host need not be the one.
-        address = environment.get("MASTER_ADDR") or (_LOOPBACK if local_size == size else None)
+        address = environment.get("MASTER_ADDR") or (LOOPBACK if local_size == size else None)
         if address is None and "SLURM_JOB_NODELIST" in environment:
             address = first_host(environment["SLURM_JOB_NODELIST"])
         if address is None:
@@ -94,7 +93,7 @@ class Slurm:
             for name in ("JOB_ID", "STEP_ID", "PROCID", "STEP_NUM_TASKS", "LOCALID", "NODEID")
         )
         local_size = tasks_per_node(environment.get("SLURM_STEP_TASKS_PER_NODE", str(size)))[node]
-        address = _LOOPBACK if local_size == size else first_host(environment["SLURM_STEP_NODELIST"])
+        address = LOOPBACK if local_size == size else first_host(environment["SLURM_STEP_NODELIST"])
         address, port = environment.get("MASTER_ADDR") or address, _port(environment, 37 * job + step)
         return Member(rank, size, local_rank, local_size, address, port, job_id=f"{job}.{step}", launcher="slurm")
 

@@ -23,11 +23,10 @@ import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from samestep.errors import BAD_INPUT, FAILED, FINISHED, STOPPED
-from samestep.processes import Member, die_with_parent, release_stop_signals, stop_request, stop_signals_held
+from samestep.processes import LOOPBACK, Member, die_with_parent, release_stop_signals, stop_request, stop_signals_held
 
 logger = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.02
 # After one rank has failed, the others have this long to finish a save and say why; less once the cause is told.
 _GRACE_SECONDS = 60.0
@@ -53,8 +52,8 @@ def launch(main: RankMain, first: Member, max_restarts: int, on_death: OnDeath) 
 def _attempt(main: RankMain, first: Member, on_death: OnDeath) -> int:
     listener, store = None, None
     if first.supervised:  # the port is held from the moment it is chosen, so that two jobs cannot pick the same
-        listener = socket.create_server((_LOOPBACK, 0), backlog=max(128, 4 * first.size))
-        first = dataclasses.replace(first, address=_LOOPBACK, port=listener.getsockname()[1])
+        listener = socket.create_server((LOOPBACK, 0), backlog=max(128, 4 * first.size))
+        first = dataclasses.replace(first, address=LOOPBACK, port=listener.getsockname()[1])
     members = [dataclasses.replace(first, rank=first.rank + n, local_rank=n) for n in range(first.local_size)]
     with tempfile.TemporaryDirectory(prefix="samestep-") as log_folder:
         ranks = _start(main, members, listener, log_folder)
@@ -62,7 +61,7 @@ def _attempt(main: RankMain, first: Member, on_death: OnDeath) -> int:
         if listener is not None:  # only now, so that its threads did not exist at the fork
             patience = datetime.timedelta(seconds=30)
             server = dist.TCPStore(
-                _LOOPBACK, first.port, None, True, patience, False, master_listen_fd=listener.detach()
+                LOOPBACK, first.port, None, True, patience, False, master_listen_fd=listener.detach()
             )
             store = dist.PrefixStore("samestep", server)
         return _watch(ranks, lambda local_rank, code: on_death(store, first.rank + local_rank, code))

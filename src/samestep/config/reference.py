@@ -31,7 +31,7 @@ _SHORT_FORMS = {
     "shared_batch_norm": ("boolean", "integer", "string"),
     "every": ("integer", "string"),
 }
-_TABLE = re.compile(r"(<!-- keys: (.*?) -->\n)(?:\n?\|.*\n)*")
+_TABLE = re.compile(r"(<!-- keys: (.*?) -->\n)(?:\n(?:\|.*\n)+)?")
 
 
 @functools.cache

@@ -84,6 +84,8 @@ def announce(state: RunState) -> None:
             config.eval.mode,
             condition,
         )
+    if config.precision != "fp32" and setup.world.device.type == "cpu" and not machine.has_fast(config.precision):
+        logger.warning("This CPU has no %s arithmetic, so fp32 would be faster.", config.precision)
     if processes > micro_batches:
         logger.warning(
             "%d of the %d processes are idle in training, as a batch has only %d micro-batch(es). %s",

@@ -112,7 +112,15 @@ class Recorder:
         resources = {"processes": setup.world.size, "threads": setup.threads, "workers": setup.workers}
         starts = read_records(self.folder.events, containing=b'"start"')
         run_id = identify_run(starts, setup.config, resumed=resumed)
-        self.event("start", step, resumed=resumed, **resources, versions=machine.versions(), run_id=run_id)
+        self.event(
+            "start",
+            step,
+            resumed=resumed,
+            **resources,
+            versions=machine.versions(),
+            hardware=machine.hardware(setup.world.device),
+            run_id=run_id,
+        )
         if setup.world.is_first:
             self._followers.start(self.folder.path, self.folder.label, setup.config, run_id)
 

@@ -89,7 +89,7 @@ class OptimizerSettings(Settings):
     eps: Positive | None = None
     """For those, and `lars`."""
     args: dict[str, Any] = {}
-    """Further arguments for the optimiser's constructor."""
+    """Further arguments for the optimiser's constructor, such as `{amsgrad: true}`."""
     decay_norms_and_biases: bool = True
     """False spares biases and all parameters of fewer than two dimensions."""
     clip_norm: Positive | None = None

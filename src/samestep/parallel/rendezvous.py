@@ -16,13 +16,13 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 
 from samestep.errors import RunError, Stopped, abridge
-from samestep.processes import Member, stop_request
+from samestep.processes import LOOPBACK, Member, stop_request
 
 logger = logging.getLogger(__name__)
 
 # Hosts of one job can start minutes apart, and their names may not resolve until then.
 _PATIENCE = datetime.timedelta(minutes=30)
-_LOOPBACK = "127.0.0.1"
+_FAN_OUT = 32
 _ADVICE = "Set MASTER_ADDR to a name of rank 0's host that every host resolves, and MASTER_PORT to a free port."
 _SIOCGIFADDR = 0x8915
 
@@ -44,8 +44,8 @@ def meet(member: Member) -> dist.Store:
 
 def _host_store(member: Member) -> dist.Store:
     # A job on one host is not opened to the network.
-    listener = socket.create_server((_LOOPBACK, member.port)).detach() if member.address == _LOOPBACK else None
-    return dist.TCPStore(_LOOPBACK, member.port, None, True, _PATIENCE, False, master_listen_fd=listener)
+    listener = socket.create_server((LOOPBACK, member.port)).detach() if member.address == LOOPBACK else None
+    return dist.TCPStore(LOOPBACK, member.port, None, True, _PATIENCE, False, master_listen_fd=listener)
 
 
 def _reach_store(member: Member) -> dist.Store:
@@ -73,24 +73,24 @@ def _waiting(member: Member, for_what: Callable[[], str]) -> Iterator[None]:
 
 def _fresh_prefix(store: dist.Store, member: Member) -> str:
     """A launcher may keep one store through restarts, with the addresses of dead ranks in it. So rank 0 picks new
-    keys, and hands them to each rank under a name that the rank has just made up."""
-    desk, own = f"samestep/{member.job_id}", uuid.uuid4().hex
+    keys, which are handed down a tree: to each rank under a name that the rank has just made up."""
+    desk = f"samestep/{member.job_id}"
+    prefix = own = uuid.uuid4().hex
     if member.rank > 0:
         store.set(f"{desk}/asks/{member.rank}", own)
-        for _ in _waiting(member, lambda: "rank 0"):
+        for _ in _waiting(member, lambda: f"rank {(member.rank - 1) // _FAN_OUT}"):
             if store.check([f"{desk}/answer/{own}"]):
                 break
         prefix = store.get(f"{desk}/answer/{own}").decode()
         store.set(f"{prefix}/here/{member.rank}", "")
-        return prefix
-    absent = set(range(1, member.size))
+    absent = set(range(member.rank * _FAN_OUT + 1, min((member.rank + 1) * _FAN_OUT + 1, member.size)))
     for _ in _waiting(member, lambda: f"rank {abridge(sorted(absent))}"):
-        absent.difference_update([rank for rank in absent if store.check([f"{own}/here/{rank}"])])
+        absent.difference_update([rank for rank in absent if store.check([f"{prefix}/here/{rank}"])])
         if not absent:
             break
         for key in (key for rank in absent if store.check([key := f"{desk}/asks/{rank}"])):
-            store.set(f"{desk}/answer/{store.get(key).decode()}", own)
-    return own
+            store.set(f"{desk}/answer/{store.get(key).decode()}", prefix)
+    return prefix
 
 
 def _choose_interface(member: Member) -> None:

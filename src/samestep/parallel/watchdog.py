@@ -24,6 +24,7 @@ from samestep.processes import Member
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.5
+_MOST_HEARTBEATS_A_SECOND = 128
 _STORE_PATIENCE_SECONDS = 5.0
 # Loading a large file can hold Python's lock, and with it the heartbeat.
 _LEAST_SILENCE_WHILE_EXCUSED = 600.0
@@ -86,6 +87,7 @@ class Watchdog:
     def __init__(self, member: Member, store: dist.Store | None) -> None:
         self._member = member
         self._store = store
+        self._tick = max(_TICK_SECONDS, member.size / _MOST_HEARTBEATS_A_SECOND)  # one process serves the store
         self._doing = ("starting", -1)
         self._progress = 0
         self._waiting = False
@@ -161,7 +163,7 @@ class Watchdog:
         with contextlib.suppress(RuntimeError):  # the store is gone, which the next collective will find too
             for tick in range(sys.maxsize):
                 self._store.set(f"heartbeat/{self._member.rank}", json.dumps(self._heartbeat(tick)))
-                if done.wait(_TICK_SECONDS):
+                if done.wait(self._tick):
                     return
 
     def _read_others(self) -> dict[int, dict[str, Any] | None] | None:
@@ -209,7 +211,7 @@ class Watchdog:
             allowed = self._timeout * 0.75
             if beat is None or beat["excused"]:
                 allowed = max(allowed, _LEAST_SILENCE_WHILE_EXCUSED)
-            if self._idle_seconds - heard[rank][1] > max(allowed, 4 * _TICK_SECONDS):
+            if self._idle_seconds - heard[rank][1] > max(allowed, 4 * self._tick):
                 return f"Rank {rank} does not answer: {self._too_long()}. {describe_heartbeat(beat)}"
         everyone = {**beats, self._member.rank: self._heartbeat()}
         if all(beat and beat["waiting"] and beat["idle"] > self._timeout for beat in everyone.values()):
@@ -244,7 +246,7 @@ class Watchdog:
             # Our launcher, or the rank itself, may know better how it ended.
             if before is not None and _unless_stalled(lambda: store.check([_VERDICT]), False):
                 return self._claim("")
-            time.sleep(_TICK_SECONDS)
+            time.sleep(self._tick)
         after = self._read_others()
         if before is None or after is None:
             return self._claim(f"{self._store_is_gone()}, so the job cannot go on.")

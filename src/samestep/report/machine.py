@@ -28,6 +28,13 @@ def _processor() -> str:
     return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
+def has_fast(precision: str) -> bool:
+    """Whether the CPU has instructions for bf16 or fp16. Where that cannot be told, it is assumed."""
+    info = Path("/proc/cpuinfo")
+    flags = info.read_text().partition("\n\n")[0] if info.exists() else precision
+    return precision in flags or (precision == "fp16" and "asimdhp" in flags)
+
+
 def peak_memory(device: torch.device) -> dict[str, float]:
     """Of this process, in MB."""
     unit = 1 if sys.platform == "darwin" else 1024

@@ -76,7 +76,7 @@ class _Report:
             summary, speeds = run.summary, [event for event in run.events if event.get("event") == "speed"]
             logged = [int(x[-1]) for x, _ in series.values()] if self._axis == "step" else []
             step = summary.get("step", max([0, *logged, *(event.get("step", 0) for event in run.events)]))
-            best, skips = summary.get("best"), [event.get("event") for event in run.events]
+            best, skips = run.best, [event.get("event") for event in run.events]
             peaks = [event["peak_memory_mb"] for event in run.events if "peak_memory_mb" in event]
             yield [
                 tag("label", tag("input", type="checkbox", checked="", value=number), self._name(number)),

@@ -62,7 +62,7 @@ class SavedRun:
         name, ended = FILES[which], self.summary.get("status") in ("finished", "interrupted")
         beside = self.folder.path / name
         if which == "best":
-            return Weights(which, beside, self._best_step()) if beside.is_file() else None
+            return Weights(which, beside, self.best and self.best["step"]) if beside.is_file() else None
         if not (ended and beside.is_file()) and self.checkpoint and name in self.checkpoint.manifest["files"]:
             return Weights(which, self.checkpoint.folder / name, self.checkpoint.step)
         return Weights(which, beside, self.summary.get("step") if ended else None) if beside.is_file() else None
@@ -79,14 +79,16 @@ class SavedRun:
         reason = why.get(which, "it was trained without `ema`" if "ema" not in self.config else why["last"])
         raise InputError(f"The run in {self.name} has no {which} weights: {reason}. Use --weights {others[0]}.")
 
-    def _best_step(self) -> int | None:
-        if best := self.summary.get("best"):
-            return best.get("step")
+    @cached_property
+    def best(self) -> dict[str, Any] | None:
+        """As the summary has it, or will."""
+        if self.summary:
+            return self.summary.get("best")
         settings = self.config.get("eval", {})
         monitor, sign = settings.get("monitor", "loss"), 1 if settings.get("mode") == "min" else -1
-        lines = (line for line in read_records(self.folder.metrics) if line.get("split") == "val")
+        lines = (line for line in read_records(self.folder.metrics, b'"val"') if line.get("split") == "val")
         scores = [(sign * line[monitor], line["step"]) for line in lines if line.get(monitor) is not None]
-        return min(scores)[1] if scores else None
+        return {"step": min(scores)[1], "monitor": monitor, "value": sign * min(scores)[0]} if scores else None
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
@@ -105,8 +107,7 @@ class SavedRun:
         """The settings, versions and hardware, as nested mappings."""
         start = next((event for event in reversed(self.events) if event.get("event") == "start"), {})
         resources = {key: start[key] for key in ("processes", "threads", "workers") if key in start}
-        machine = {"versions": start.get("versions", {}), "hardware": self.summary.get("hardware") or resources}
-        return self.config | machine
+        return self.config | {"versions": start.get("versions", {}), "hardware": start.get("hardware", {}) | resources}
 
 
 def _from_json(text: str) -> Any:

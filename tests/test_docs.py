@@ -1,0 +1,69 @@
+"""The manual's commands run, its links lead somewhere, and it names all that is public."""
+
+import re
+import shlex
+
+import pytest
+import typer.main
+
+import samestep
+from harness import ROOT, Command
+from samestep.cli.main import app
+from samestep.config.reference import dotted_keys, with_tables
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = "\n".join(page.read_text() for page in PAGES)
+
+
+@pytest.mark.parametrize("name", ["first-task", "moving"])
+def test_a_tutorial_runs_as_written(name, tmp_path):
+    commands = 0
+    for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(), re.DOTALL):
+        if language == "python":
+            (tmp_path / text.split()[1]).write_text(text)
+        for line in text.splitlines() if language == "sh" else ():
+            program, *words = shlex.split(line, comments=True)
+            script = tmp_path / words.pop(0) if program == "python" else None
+            if words[:1] != ["verify"]:  # it has tests of its own, and takes long
+                Command(words, tmp_path, script=script).expect(int(line.partition("# exits ")[2] or 0))
+                commands += 1
+    assert commands
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+            file, _, anchor = link.partition("#")
+            target = page.parent / file if file else page
+            broken += [(page.name, link)] if not target.exists() or (anchor and anchor not in anchors(target)) else []
+    assert broken == []
+
+
+def test_the_settings_reference_is_current_and_whole():
+    page = (ROOT / "docs" / "settings.md").read_text()
+    assert page == with_tables(page), "run `make docs`"
+    assert [key for key in dotted_keys() if f"| `{key}` |" not in page] == []
+
+
+def test_all_that_is_public_is_in_the_manual():
+    members = [name for name in vars(samestep.Task) if not name.startswith("_")]
+    assert [name for name in samestep.__all__ if f"samestep.{name}" not in MANUAL] == []
+    tasks = (ROOT / "docs" / "tasks.md").read_text()
+    assert [name for name in [*members, *samestep.Job.__dataclass_fields__] if name not in tasks] == []
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
+        assert [word for word in (f"samestep {name}", *flags) if word not in MANUAL] == []
+
+
+def test_the_shell_completes_presets_and_settings(tmp_path):
+    for words, offer in (
+        ("samestep train esr", "esrgan/small"),
+        ("samestep train x optimizer.cl", "optimizer.clip_norm="),
+    ):
+        environment = {"_SAMESTEP_COMPLETE": "complete_bash", "COMP_WORDS": words, "COMP_CWORD": len(words.split()) - 1}
+        Command([], tmp_path, environment).expect(0, offer)
