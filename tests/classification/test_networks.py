@@ -109,7 +109,7 @@ def test_cached_hub_weights_need_no_hub(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", unreachable)
     assert_same_body(loaded("timm/test_resnet.r160_in1k", 3, 64), original, "fc")
-    with pytest.raises(samestep.InputError, match=r"no route\n.*options\.weights"):
+    with pytest.raises(samestep.InputError, match=r"no route\n.*`weights`"):
         loaded("test_vit", 3, 64)
 
 
