@@ -39,18 +39,17 @@ def stored(path, name):
 
 
 def test_eval_repeats_the_logged_values(run, tiny_set, tmp_path):
-    command = Command(["eval", run.out, f"options.data={tiny_set}", "--json"], tmp_path).expect(0)
-    assert json.loads(command.output[command.output.index("{") :]) == run.summary()["val"]
+    command = Command(["eval", run.out, f"options.data={tiny_set}"], tmp_path).expect(0)
+    assert json.loads(command.output[command.output.index("{") :]) == {**run.summary()["val"], "step": 40}
 
 
 def test_the_masks_score_as_the_run_did(run, tiny_set, tmp_path):
-    Command(["predict", run.out, tiny_set / "validation", "--out", "out"], tmp_path).expect(0)
+    command = Command(["predict", run.out, tiny_set / "validation", "--out", "out"], tmp_path).expect(0)
     files = sorted((tiny_set / "validation").iterdir())
     masks = np.stack([Image.open(tmp_path / "out" / f"{file.stem}.png") for file in files])
     labels = torch.tensor(np.stack([stored(file, "labels_0") for file in files]))
     assert class_ious(torch.tensor(masks), labels).mean().item() == pytest.approx(run.summary()["val"]["iou"], abs=1e-3)
-    (table,) = (tmp_path / "out").glob("*.csv")
-    shares = [float(row["river"]) for row in csv.DictReader(table.read_text().splitlines())]
+    shares = [float(row["river"]) for row in csv.DictReader(command.output.splitlines())]
     assert shares == pytest.approx((masks == 2).mean((1, 2)), abs=1e-6) and max(shares) > 0
     overlay = np.array(Image.open(tmp_path / "out" / f"{files[0].stem}.overlay.jpg"), float)
     blueness = overlay[..., 2] - overlay[..., 0]

@@ -82,7 +82,7 @@ HONOURED = {
     "--rank_metric minade_1": {"eval.monitor": "minade_1"},
     "--data_aug": {"options.mirror": 0.3},
     "--seed 1": {"seed": 1},
-    "--logger_writer": {"log.every": "1 step"},
+    "--logger_writer": {"log.every": "1 step", "log.tensorboard": {}},
 }
 
 

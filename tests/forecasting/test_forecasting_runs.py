@@ -61,8 +61,8 @@ def test_a_run_without_maps_says_so_and_follows_the_schedule(av1):
 
 def test_eval_repeats_the_logged_values(av1, tmp_path):
     run, _ = av1
-    output = Command(["eval", run.out, "--json"], tmp_path).expect(0).output
-    assert json.loads(output[output.index("{") :]) == run.summary()["val"]
+    output = Command(["eval", run.out], tmp_path).expect(0).output
+    assert json.loads(output[output.index("{") :]) == {**run.summary()["val"], "step": 20}
 
 
 def brier_fde(file, ends, probabilities):

@@ -73,7 +73,7 @@ def translate(arguments: list[str], processes: int) -> Translation:
         "log": {"axis": "samples"},
     }
     if given.logger_writer:
-        config["log"] |= {"every": 1}
+        config["log"] |= {"every": 1, "tensorboard": True}
     if given.resume:
         config["init_from"] = {"path": given.model_path, "strict": True}
         flags.warn("--resume takes only the weights, into a new run. To resume a run, repeat its command.")

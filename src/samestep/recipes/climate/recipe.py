@@ -1,6 +1,7 @@
 """The climate recipe's options, and the job that they give."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from samestep.recipes.climate.mlperf_settings import Submission
 from samestep.recipes.climate.network import DeepCam
 from samestep.recipes.climate.stats import read_range
 from samestep.recipes.climate.task import ClimateSegmentation
+from samestep.recipes.climate.upstream import from_upstream
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ def build(
         collate,
         metadata={"classes": list(layout.CLASSES), **scaling.as_metadata()},
         observer=None if mlperf is None else MlperfLog(mlperf, facts, started_ms),
+        adapt_weights=partial(from_upstream, net),
         harmless_options=["mlperf"],
     )
 

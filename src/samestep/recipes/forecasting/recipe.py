@@ -1,6 +1,7 @@
 """The recipe: a data folder and options in, a job out."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from samestep.recipes.forecasting.design import DEFAULT_MAX_TOKENS, Design, Netw
 from samestep.recipes.forecasting.fusion import HEADS
 from samestep.recipes.forecasting.source import Source
 from samestep.recipes.forecasting.task import Forecasting
+from samestep.recipes.forecasting.upstream import from_upstream
 from samestep.recipes.forecasting.versions import OutputForm
 
 logger = logging.getLogger(__name__)
@@ -74,5 +76,6 @@ def build(
         sets.get("val"),
         collate,
         metadata=design.as_metadata(),
+        adapt_weights=partial(from_upstream, task.net),
         harmless_options=["cache", "pictures"],
     )
