@@ -61,7 +61,7 @@ def seconds_each(steps: Iterator[object], seconds: float) -> float:
 def stepping(preset: str, data: Path, *overrides: str) -> Iterator[Iterator[int]]:
     settings = [f"options.data={data}", "steps=100000", "threads=1", "workers=0", "eval={every: null}", *overrides]
     if preset.startswith("esrgan"):  # with all its losses from the start
-        settings += ["options.vars.gan_after=0"]
+        settings += ["options.phases.generator.losses.gan.after=0"]
     draft = read_source(preset, settings)
     job = call_recipe(draft, read_command(draft))[0]
     with (
@@ -85,9 +85,9 @@ if __name__ == "__main__":
         for name, folder in FOLDERS.items():
             if not (data := DATA / folder if folder else Path(made_up)).is_dir():
                 continue
-            with stepping(f"{name}/small", data, "memory_format=as_built") as steps:
-                with flop_counter.FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
-                    list(itertools.islice(steps, COUNTED_STEPS))
+            counter = flop_counter.FlopCounterMode(display=False, custom_mapping=FORMULAS)
+            with stepping(f"{name}/small", data, "memory_format=as_built") as steps, counter:
+                list(itertools.islice(steps, COUNTED_STEPS))
             with stepping(f"{name}/small", data) as steps:
                 seconds_each(steps, WARM_UP_SECONDS)
                 seconds = seconds_each(steps, TIMED_SECONDS)

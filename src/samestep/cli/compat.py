@@ -75,5 +75,7 @@ def compat(words: list[str]) -> int:
         return FINISHED
     if not own.out and not translation.out:
         raise InputError("--out DIR is missing: these flags name no folder for the run.")
+    if own.out and translation.out:
+        logger.info("--out takes the place of the script's own folder, %s.", translation.out)
     arguments.out = own.out or translation.out
     return TrainCommand(draft, config, arguments).start()

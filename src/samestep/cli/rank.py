@@ -37,7 +37,7 @@ _HEAVY_IMPORT = re.compile(r"^(?:import|from) (torchvision|timm)\b", re.MULTILIN
 def import_ahead(recipe: str) -> None:
     """What takes seconds to import is imported once, before the ranks are forked. A user's own module is not: it may
     start CUDA, or draw its data."""
-    names = ["torch._dynamo", "samestep.engine.trainer"]  # every optimiser imports the first
+    names = ["samestep.engine.trainer"]
     if recipe in recipe_names():
         names.append(f"samestep.recipes.{recipe}.recipe")
     elif (file := Path(recipe.rpartition(":")[0])).is_file():

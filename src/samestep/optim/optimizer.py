@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from samestep.errors import InputError, suggest
 from samestep.optim.accumulation import Accumulator
+from samestep.optim.fused import Fused
 from samestep.optim.lamb import Lamb
 from samestep.optim.lars import Lars
 from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings
@@ -96,6 +97,13 @@ class Optimizer:
             arguments["fused"] = all(map(_can_fuse, parameters.values())) or None
         self.is_fused = settings.name in _BUILT_IN and bool(arguments.get("fused"))
         self.skips_itself = self.is_fused and self.accumulator is None
+        if (
+            self.is_fused
+            and sharding is None
+            and not settings.args
+            and len({p.dtype for p in parameters.values()}) == 1
+        ):
+            factory = functools.partial(Fused, settings.name)
         members: dict[tuple[float, float | None], list[str]] = {}
         for name, parameter in parameters.items():
             group = groups[name]
@@ -129,7 +137,7 @@ class Optimizer:
         """A fused optimiser can be told on the device to `skip`, so that the host need not know."""
         for group, lr_scale in zip(self._outer.param_groups, self._lr_scales, strict=True):
             group["lr"] = lr * lr_scale
-        if self.is_fused and self.settings.momentum:
+        if self.is_fused and self.settings.momentum and not isinstance(self._inner, Fused):
             self._start_momentum()
         if isinstance(self._inner, Lamb):
             self._inner.grad_norm = (

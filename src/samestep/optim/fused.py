@@ -1,0 +1,89 @@
+"""PyTorch's fused SGD, Adam and AdamW kernels, called directly.
+
+`torch.optim` calls the same kernels and keeps the same state. But it imports the compiler, which takes seconds at every
+start, and its wrappers are a fifth of the step of a small model.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_NO_OPTIONS = {"maximize": False, "grad_scale": None}
+
+
+class Fused:
+    """As much of a `torch.optim.Optimizer` as samestep uses. All parameters have one type and device."""
+
+    def __init__(self, kind: str, groups: list[dict[str, Any]], **defaults: Any) -> None:
+        self._kind = kind
+        self.defaults = defaults
+        self.param_groups = [defaults | group for group in groups]
+        self.state: dict[nn.Parameter, dict[str, Tensor]] = {}
+        self.found_inf: Tensor | None = None
+        self._parameters = [parameter for group in groups for parameter in group["params"]]
+        # Adam counts steps for each parameter. As views of one tensor, all are counted by one addition.
+        self._counts = torch.zeros(len(self._parameters), dtype=torch.float32, device=self._parameters[0].device)
+        self._count_of = dict(zip(self._parameters, self._counts.unbind(), strict=True))
+
+    def step(self) -> None:
+        used = [
+            [parameter for parameter in group["params"] if parameter.grad is not None] for group in self.param_groups
+        ]
+        if self._kind != "sgd":
+            increment: Any = 1 if self.found_inf is None else 1 - self.found_inf
+            if sum(map(len, used)) == len(self._parameters):
+                self._counts.add_(increment)
+            else:
+                torch._foreach_add_([self._count_of[p] for own in used for p in own], increment)
+        for group, parameters in zip(self.param_groups, used, strict=True):
+            if parameters:
+                (self._descend if self._kind == "sgd" else self._adam)(group, parameters, [p.grad for p in parameters])
+
+    def _states(self, parameters: list[nn.Parameter], *names: str) -> list[list[Tensor]]:
+        states = [self.state.get(parameter) or self._begin(parameter, names) for parameter in parameters]
+        return [[state[name] for state in states] for name in names]
+
+    def _begin(self, parameter: nn.Parameter, names: tuple[str, ...]) -> dict[str, Tensor]:
+        state = {name: self._count_of[parameter] if name == "step" else torch.zeros_like(parameter) for name in names}
+        self.state[parameter] = state
+        return state
+
+    def _descend(self, group: dict[str, Any], parameters: list[Any], gradients: list[Any]) -> None:
+        momenta = self._states(parameters, "momentum_buffer")[0] if group["momentum"] else []
+        settings = {key: group[key] for key in ("lr", "weight_decay", "momentum", "nesterov")} | _NO_OPTIONS
+        torch._fused_sgd_(
+            parameters, gradients, momenta, dampening=0.0, is_first_step=False, found_inf=self.found_inf, **settings
+        )
+
+    def _adam(self, group: dict[str, Any], parameters: list[Any], gradients: list[Any]) -> None:
+        steps, means, squares = self._states(parameters, "step", "exp_avg", "exp_avg_sq")
+        kernel = torch._fused_adamw_ if self._kind == "adamw" else torch._fused_adam_
+        settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "eps": group["eps"], **_NO_OPTIONS}
+        beta1, beta2 = group["betas"]
+        kernel(
+            parameters,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            beta1=beta1,
+            beta2=beta2,
+            amsgrad=False,
+            found_inf=self.found_inf,
+            **settings,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {number: self.state[p] for number, p in enumerate(self._parameters) if p in self.state}
+        return {"state": state, "param_groups": [{} for _ in self.param_groups]}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        for number, state in stored["state"].items():
+            parameter = self._parameters[number]
+            self.state[parameter] = {
+                name: self._count_of[parameter].copy_(value) if name == "step" else value.to(parameter)
+                for name, value in state.items()
+                if value is not None
+            }
