@@ -49,7 +49,8 @@ def test_the_masks_score_as_the_run_did(run, tiny_set, tmp_path):
     masks = np.stack([Image.open(tmp_path / "out" / f"{file.stem}.png") for file in files])
     labels = torch.tensor(np.stack([stored(file, "labels_0") for file in files]))
     assert class_ious(torch.tensor(masks), labels).mean().item() == pytest.approx(run.summary()["val"]["iou"], abs=1e-3)
-    shares = [float(row["river"]) for row in csv.DictReader(command.output.splitlines())]
+    table = csv.DictReader(command.output[command.output.index('"input"') :].splitlines())
+    shares = [float(row["river"]) for row in table]
     assert shares == pytest.approx((masks == 2).mean((1, 2)), abs=1e-6) and max(shares) > 0
     overlay = np.array(Image.open(tmp_path / "out" / f"{files[0].stem}.overlay.jpg"), float)
     blueness = overlay[..., 2] - overlay[..., 0]

@@ -26,7 +26,7 @@ def _images(given: Section, scale: int) -> Data:
     given.skip("strict", "eval", "force_multiple")  # any image will do, and is cut to a multiple of the scale
     given.without_effect("random_seed", why="a validation set is read in the same way every time.")
     folder = given.file("paths" if "dataroot_GT" not in given else "dataroot_GT", NEEDED)
-    size, corruptions = given.get("target_size", int, 128, least=1), _corruptions(given)
+    size, corruptions = given.get("target_size", int, 32 * scale, least=1), _corruptions(given)
     flip = {"flip": False} if given.get("disable_flip", bool) else {}
     if not given.get("rgb_n1_to_1", bool):
         entry = {"type": "image_pairs", "scale": scale, "crop": size, **flip}
