@@ -141,7 +141,7 @@ def many_files(rounds: int) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         results: dict[int, list[list[float]]] = {1000: [], 10_000: [], 100_000: []}
-        for count, number in ((count, number) for count in results for number in range(count + 10)):
+        for count, number in ((files, number) for files in results for number in range(files + 10)):
             file = Path(scratch, str(count), "train" if number < count else "val", str(number % 10), f"{number}.jpg")
             if number < 10 or number >= count:
                 file.parent.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Adaptive accumulation, a lazier average, sorted batches, named gradient norms and a job's hooks, beside plain loops."""
+"""Adaptive accumulation, a lazier average, sorted batches, named norms and a job's hooks, beside plain loops."""
 
 import copy
 import itertools

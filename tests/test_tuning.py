@@ -72,7 +72,8 @@ class Deep(samestep.Task):
         super().__init__()
         self.net = torch.nn.Sequential(*(torch.nn.Conv2d(32, 32, 3, padding=1) for _ in range(6)))
     def loss(self, batch):
-        return {"loss": self.net(batch).FLATTEN(len(batch), -1).square().mean(), "last": self.net[0].weight.stride(1) == 1}
+        flat = self.net(batch).FLATTEN(len(batch), -1)
+        return {"loss": flat.square().mean(), "last": self.net[0].weight.stride(1) == 1}
 def build():
     return samestep.Job(Deep(), torch.randn(12, 32, 12, 12))
 """

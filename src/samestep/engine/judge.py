@@ -1,7 +1,7 @@
 """Whether a phase's summed gradients are fit for an update, and their final scale.
 
-On the CPU the figures are Python numbers, which are far quicker than small tensors. On an accelerator they stay tensors,
-because reading one would wait for the device. The same lines serve both.
+On the CPU the figures are Python numbers, which are far quicker than small tensors. On an accelerator they stay
+tensors, because reading one would wait for the device. The same lines serve both.
 """
 
 import math

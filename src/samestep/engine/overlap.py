@@ -15,7 +15,7 @@ def sending_early(
 ) -> Iterator[None]:
     """Around a process's last backward pass. `take` gives its whole sums for the parameters at some positions.
 
-    Buckets go strictly in order. One with an unused parameter is never complete, and waits for the end with all later ones.
+    Buckets go strictly in order. One with an unused parameter never fills, and waits for the end with all later ones.
     """
     buckets = exchange.early_buckets
     awaited = [set(positions) for positions in buckets]

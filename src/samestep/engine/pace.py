@@ -49,8 +49,8 @@ class Pace:
             return
         self._has_advised = True
         logger.info(
-            "Data is the limit: %.0f%% of the training time was spent waiting for it. Try workers=%d, if cores are free "
-            "or the disk is slow. Make samples cheaper: decode under @samestep.cached, with a `cache` that holds "
+            "Data is the limit: %.0f%% of the training time was spent waiting for it. Try workers=%d, if cores are "
+            "free or the disk is slow. Make samples cheaper: decode under @samestep.cached, with a `cache` that holds "
             "them, or store them smaller and on a local disk.",
             *(100 * share, max(2 * setup.workers, 2)),
         )

@@ -87,7 +87,7 @@ def _suits_fused_kernel(parameter: Any) -> bool:
 def _update_in_cache(
     group: dict[str, Any], divisor: Tensor | None, parameter: Any, mean: Tensor, square: Tensor
 ) -> None:
-    """On the CPU, one tensor at a time takes a third of the time. Adam with a rate of -1 adds its direction to `move`."""
+    """On the CPU, one tensor at a time is thrice as fast. Adam with a rate of -1 adds its direction to `move`."""
     (beta1, beta2), decay = group["betas"], group["weight_decay"]
     move = parameter * decay if decay else torch.zeros_like(parameter)
     gradient = parameter.grad if divisor is None or divisor == 1 else parameter.grad / divisor

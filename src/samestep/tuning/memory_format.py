@@ -1,4 +1,4 @@
-"""Laying convolutions out channels-last where that is faster. The choice follows from the model, never from a timing."""
+"""Laying convolutions out channels-last where that is faster. The model decides, never a timing."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ def _gains(convolutions: list[nn.Module]) -> bool:
 
 
 def _takes_any_layout(task: nn.Module) -> bool:
-    """`view` fails on a channels-last tensor, perhaps only in a branch that is taken after hours. So look at the code."""
+    """`view` fails on a channels-last tensor, perhaps only in a branch that is taken after hours. So read the code."""
     kinds = {kind for module in task.modules() for kind in type(module).__mro__}
     for kind in sorted(kinds, key=str):
         if kind.__module__.partition(".")[0] not in _TRUSTED and (reason := _objection(kind)):

@@ -60,7 +60,7 @@ def _pieces(images: int, rows: int, columns: int) -> Iterator[tuple[slice, slice
 
 
 def by_winograd(output_gradient: Tensor, inputs: Tensor) -> Tensor:
-    """For a 3×3 kernel with stride and padding 1: Lavin and Gray's F(4×4, 3×3), with a quarter of the multiplications."""
+    """For a 3×3 kernel with stride and padding 1: Lavin and Gray's F(4×4, 3×3), with a quarter of the products."""
     images, height, width, _ = inputs.shape
     from_output, from_input, to_weights = _transforms(inputs.dtype)
     below, beside = -height % 4, -width % 4
