@@ -27,8 +27,9 @@ def _no_process_outlives_its_test():
 
 @pytest.fixture(autouse=True)
 def _messages_reach_the_output():
-    """pytest's own handler on this logger would be taken for the user's."""
+    """pytest puts a handler on any logger that does not propagate, and it would be taken for the user's."""
     logging.getLogger("samestep").handlers.clear()
+    logging.getLogger("samestep").propagate = True
 
 
 @pytest.fixture(autouse=True)

@@ -181,11 +181,12 @@ class Ledger:
     def take_train_values(self) -> dict[str, Any]:
         """A collective. The weighted means since the last train line."""
         self.read_records()
-        own = (
+        own: Iterable[Sums] = (
             {name: (_exact(a), _exact(b)) for name, (a, b) in sums.items()}
             for sums in self._progress.unlogged_sums.values()
         )
-        totals = self._setup.world.fold(functools.reduce(_add_sums, own, {}), _add_sums)
+        mine: Sums = functools.reduce(_add_sums, own, {})
+        totals = self._setup.world.fold(mine, _add_sums)
         self._progress.unlogged_sums = {}
         self._progress.logged_step = self._progress.step
         values = {name: _ratio(*both) for name, both in totals.items()} | self._progress.latest_values

@@ -123,12 +123,14 @@ class Passes:
             model.expect_gradient_factor(weight / samples)
             with self._overlapping(work, exchange, factor):
                 self._backward(result.loss, samples / setup.config.batch_size)
-        gradients = _weigh(_take_gradients(work.whole), factor) if apart or exchange else [None] * len(work.whole)
+        gradients: Terms = [None] * len(work.whole)
+        if apart or exchange:
+            gradients = _weigh(_take_gradients(work.whole), factor)
         if model.shards is not None:
             work.shard_gradients = add_terms(work.shard_gradients, model.shards.end_pass(work.sharded))
 
         others = _leave_out_if_zero(self._other_terms(micro_batch, result, weight), weight)
-        work.terms.add(micro_batch.position, gradients + (others if counts else [None] * len(others)))
+        work.terms.add(micro_batch.position, gradients + [term if counts else None for term in others])
         if counts and work.updates:
             self._note(work, micro_batch, result, weight)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_NO_OPTIONS = {"maximize": False, "grad_scale": None}
+_NO_OPTIONS: dict[str, Any] = {"maximize": False, "grad_scale": None}
 
 
 class Fused:

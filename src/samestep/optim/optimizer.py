@@ -85,7 +85,8 @@ class Optimizer:
         sharding: Sharding | None,
     ) -> None:
         self.settings = settings
-        self.accumulator = settings.adaptive_accumulation and Accumulator(parameters, settings.adaptive_accumulation)
+        adaptive = settings.adaptive_accumulation
+        self.accumulator = Accumulator(parameters, adaptive) if adaptive else None
         if self.accumulator and sharding is not None and sharding.norms is not None:
             raise InputError(f"{key}.adaptive_accumulation needs whole gradients. Use sharding=optimizer, not full.")
         self.may_draw = settings.name not in _BUILT_IN or self.accumulator is not None

@@ -124,7 +124,7 @@ class Exchange:
         self._plan: tree.Plan | None = None
         self._buckets: list[_Bucket] = []
         self._carrier: _Bucket | None = None
-        self._in_flight: list[Callable[[], None]] = []
+        self._in_flight: list[Callable[[], object]] = []
         self._present = [False] * len(like)
         self.early_buckets: list[list[int]] = []
         if world.size == 1:

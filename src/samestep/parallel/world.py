@@ -116,7 +116,7 @@ class World:
     def all_reduce(self, tensor: Tensor, group: Any = None) -> None:
         self._collective(dist.all_reduce, _as_real(tensor), group=group or self._device_group)
 
-    def all_reduce_later(self, tensor: Tensor) -> Callable[[], None]:
+    def all_reduce_later(self, tensor: Tensor) -> Callable[[], object]:
         """Start adding; the function returned waits for the end."""
         work = self._collective(dist.all_reduce, _as_real(tensor), group=self._device_group, async_op=True)
         return functools.partial(self._collective, work.wait)

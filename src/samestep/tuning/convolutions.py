@@ -95,7 +95,8 @@ class _OwnWeightGradient(torch.autograd.Function):
             else None
         )
         dy, x = dy.permute(0, 2, 3, 1), x.permute(0, 2, 3, 1)
-        dw = by_winograd(dy, x) if ctx.tiled else by_taps(*((x, dy) if ctx.layer.transposed else (dy, x)), ctx.layer)
+        coarse, fine = (x, dy) if ctx.layer.transposed else (dy, x)
+        dw = by_winograd(dy, x) if ctx.tiled else by_taps(coarse, fine, ctx.layer)
         return dx, dw, dy.sum((0, 1, 2)) if for_bias else None, None, None
 
 

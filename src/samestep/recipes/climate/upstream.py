@@ -18,7 +18,8 @@ def _activated(own: str, layer: str, norm: str, *, is_separable: bool = False) -
 
 def _block(own: str, theirs: str, activated: int) -> dict[str, str]:
     """There, a block's convolutions, norms and ReLUs are numbered through in one sequence."""
-    layers, rep, last = {}, f"{theirs}.rep", 3 * activated
+    layers: dict[str, str] = {}
+    rep, last = f"{theirs}.rep", 3 * activated
     for n in range(activated):
         layers |= _activated(f"{own}.body.{n}", f"{rep}.{3 * n}", f"{rep}.{3 * n + 1}", is_separable=True)
     layers |= _separable(f"{own}.body.{activated}", f"{rep}.{last}")
@@ -29,7 +30,7 @@ def _block(own: str, theirs: str, activated: int) -> dict[str, str]:
 
 def _backbone(middle_blocks: int) -> dict[str, str]:
     blocks = [(f"entry.{n}", 1) for n in range(3)] + [(f"middle.{n}", 2) for n in range(middle_blocks)]
-    layers = {}
+    layers: dict[str, str] = {}
     for number, (own, activated) in enumerate([*blocks, ("exit.0", 1)], 1):
         layers |= _block(own, f"block{number}", activated)
     for number, own in enumerate(("stem.0", "stem.1", "exit.1", "exit.2", "exit.3"), 1):
