@@ -21,8 +21,11 @@ from samestep.results import charts, outputs
 if TYPE_CHECKING:
     from samestep.engine.session import Plan
     from samestep.parallel.world import World
+    from samestep.task import Phase
 
 _SMOOTHED_SHARE = 0.08
+_FEWEST_POINTS = 5
+_MOST_MISSES = 3  # under fp16, a single step may overflow at any rate
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,38 @@ class Sweep:
         return len(losses) > 5 and smooth[-1] > smooth[0] + 2 * max(abs(smooth[0]), smooth[0] - smooth.min())
 
 
+class _Losses:
+    """The sum of the watched phases' latest losses. The log's own sum jumps with the phases that a step has."""
+
+    def __init__(self, phases: "list[Phase]", watched: str | None) -> None:
+        prefixes = [f"{phase.name}/" if len(phases) > 1 else "" for phase in phases]
+        self._phases = {
+            key: phase for key, phase in zip(prefixes, phases, strict=True) if watched in (None, phase.name)
+        }
+        self._first: dict[str, float] = {}
+        self._latest: list[dict[str, float]] = []
+        self.rates: list[float] = []
+        self.misses = 0
+        """Steps in a row that should have given a loss."""
+
+    def due(self, step: int) -> list[str]:
+        return [key for key, phase in self._phases.items() if phase._covers(step) and step % phase.every == 0]
+
+    def add(self, step: int, line: dict[str, Any]) -> None:
+        losses: dict[str, Any] = {key: line.get(f"{key}loss") for key in self.due(step)}
+        if not all(loss is not None and math.isfinite(loss) for loss in losses.values()):
+            self.misses += 1
+        elif losses:
+            self.misses, self._first = 0, losses | self._first
+            self._latest.append((self._latest[-1] if self._latest else {}) | losses)
+            self.rates.append(max(line[f"{key}lr"] for key in losses))
+
+    @property
+    def values(self) -> list[float]:
+        """A phase that has not begun counts with its first loss."""
+        return [sum((self._first | latest).values()) for latest in self._latest]
+
+
 @dataclass(frozen=True)
 class SweepCommand(TrainCommand):
     sweep: Sweep = field(kw_only=True)
@@ -50,31 +85,36 @@ class SweepCommand(TrainCommand):
     def perform(self, plan: "Plan", world: "World") -> int:
         from samestep.engine.trainer import Trainer
 
-        lines: list[dict[str, Any]] = []
-        job = replace(plan.job, val=None, observer=lambda event: lines.append(event.get("values", {})))
-        prefix, points = f"{self.sweep.phase}/" if self.sweep.phase else "", list[tuple[float, float]]()
+        line: dict[str, Any] = {}
+
+        def observe(event: dict[str, Any]) -> None:
+            if event["event"] == "train":
+                line.clear()
+                line.update(event["values"])
+
+        job = replace(plan.job, val=None, observer=observe)
         logging.getLogger("samestep").setLevel(logging.ERROR)
         steps: Any = Trainer._for_command(replace(plan, job=job), world.member).steps()
-        for _ in steps:
-            line = next((line for line in reversed(lines) if line), {})
-            rate, loss = (
-                line.get(prefix + key, line.get(key) if "/" not in "".join(line) else None) for key in ("lr", "loss")
-            )
-            if loss is not None and math.isfinite(loss):
-                points.append((rate, loss))
-            is_lost = bool(points) and not self.sweep.phase and line.get("loss") is None
-            if world.broadcast(is_lost or self.sweep.has_diverged([loss for _, loss in points])):
+        losses = _Losses(list(job.task.phases()), self.sweep.phase)
+        runs = sum(bool(losses.due(step)) for step in range(self.sweep.steps))
+        for done in steps if runs >= _FEWEST_POINTS else ():
+            losses.add(done - 1, line)
+            is_lost = bool(losses.rates) and losses.misses >= _MOST_MISSES
+            if world.broadcast(is_lost or self.sweep.has_diverged(losses.values)):
                 break
         with contextlib.suppress(RunError):  # the weights may be past saving, and are not wanted
             steps.close()
         with world.together():
+            if runs < _FEWEST_POINTS:
+                what = self.sweep.phase or "any phase"
+                raise InputError(f"--steps: only {runs} of the first {self.sweep.steps} train {what}. Take more.")
             if world.is_first:
-                _conclude(self.sweep, points)
+                _conclude(self.sweep, list(zip(losses.rates, losses.values, strict=True)))
         return FINISHED
 
 
 def _conclude(sweep: Sweep, points: list[tuple[float, float]]) -> None:
-    if len(points) < 5:
+    if len(points) < _FEWEST_POINTS:
         raise RunError(f"Only {len(points)} steps had a finite loss. Start lower, with --from {sweep.lowest / 1000:g}.")
     rates, losses = np.array(points).T
     smooth = sweep.smoothed(losses.tolist())
