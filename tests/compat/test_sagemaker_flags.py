@@ -1,6 +1,7 @@
 """Every flag of the SageMaker example script. tests/test_sagemaker.py has them as hyperparameters."""
 
 import functools
+import json
 import operator
 import shlex
 
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 from harness import Command, Run
+from sagemaker_files import lay_out
 from samestep import InputError
 from samestep.compat.sagemaker import translate
 from samestep.config.schema import Config
@@ -88,6 +90,7 @@ def test_folders_are_made_absolute_or_come_from_the_channels(tmp_path, monkeypat
         ("--hosts a,b", "the flag starts none"),
         ("--hosts [1]", "--hosts"),
         ("--hosts a --current_host b", "not among"),
+        ("optimizer.lr=1", "give --set optimizer.lr=1"),
         ("--num_epoch 3", "Did you mean '--num_epochs'"),
     ],
 )
@@ -96,12 +99,30 @@ def test_what_cannot_be_honoured_is_refused(line, message):
         translate(line.split(), 1)
 
 
-def test_a_typical_command_line_trains(tmp_path):
+def write_images(root):
     for number in range(12):
-        (folder := tmp_path / ("train" if number < 8 else "valid") / "ab"[number % 2]).mkdir(
-            parents=True, exist_ok=True
-        )
+        (folder := root / ("train" if number < 8 else "valid") / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.effect_noise((40, 36), 10 + 70 * (number % 2)).save(folder / f"{number}.png")
+
+
+def test_the_flag_for_the_data_is_asked_for(tmp_path):
+    Command(["compat", "sagemaker", "--out", "run"], tmp_path).expect_error(2, "--train_dir DIR is missing")
+
+
+def test_on_sagemaker_the_toolkit_passes_the_hyperparameters_as_flags_too(tmp_path):
+    given = {"batch_size": "8", "num_epochs": "1", "options.image_size": "32", "options.pretrained": "false"}
+    run = lay_out(tmp_path, given, channels={"train": {}, "valid": {}})
+    write_images(tmp_path / "input/data")
+    appended = [word for key, value in given.items() for word in (f"--{key}", value)]
+    environment = {"SAGEMAKER_BASE_DIR": tmp_path, "SM_USER_ARGS": json.dumps(appended)}
+    Command(["compat", "sagemaker", "--lr", 0.002, *appended], tmp_path, environment).expect(0, "valid-acc: ")
+    (train,), (val,) = run.metrics("train"), run.metrics("val")
+    assert (train["step"], train["lr"], val["samples"]) == (1, 0.002, 4)
+    assert (tmp_path / "model/best.safetensors").read_bytes() == (run.out / "best.safetensors").read_bytes()
+
+
+def test_a_typical_command_line_trains(tmp_path):
+    write_images(tmp_path)
     flags = "--model_name mobilenetv2 --lr 0.002 --batch_size 2 --num_epochs 1 --backend gloo --train_dir train"
     flags += " --valid_dir valid --model_dir model --model_chkpt_dir saved --nproc 2"
     flags += " --set options.pretrained=false --set options.image_size=64"

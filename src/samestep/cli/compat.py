@@ -23,6 +23,7 @@ SCRIPTS = {
     "simpl": "forecasting",
 }
 """Each with the recipe that replaces it, whose name will do as well."""
+_DATA_FLAGS = {"sagemaker": "--train_dir", "autodeeplab": "--data"}
 
 
 def _own_flags() -> Flags:
@@ -52,11 +53,14 @@ def compat(words: list[str]) -> int:
         if not words or words[0].startswith("-"):
             return FINISHED
     script = _script(words[0])
+    platform = SageMaker.detect() if script == "sagemaker" and "--print-config" not in words else None
+    if platform is not None:  # the hyperparameters are read from their file, and need not all be flags
+        words = platform.without_toolkit_arguments(words)
     own, theirs = flags.parse_known_args(words[1:])
     arguments = Arguments(
         None, own.set, own.out, own.nproc, own.stop_at, accept_changes=own.accept_changes, started=started
     )
-    if script == "sagemaker" and not own.print_config and (platform := SageMaker.detect()) is not None:
+    if platform is not None:
         from samestep.cli.sagemaker import train_on_sagemaker
 
         return train_on_sagemaker(platform, arguments, theirs)
@@ -73,6 +77,8 @@ def compat(words: list[str]) -> int:
     if own.print_config:
         print(yaml_text.dump(draft.values), end="")
         return FINISHED
+    if script in _DATA_FLAGS and "data" not in config.options:
+        raise InputError(f"samestep compat {script}: {_DATA_FLAGS[script]} DIR is missing: it names the data's folder.")
     if not own.out and not translation.out:
         raise InputError("--out DIR is missing: these flags name no folder for the run.")
     if own.out and translation.out:

@@ -23,7 +23,7 @@ class Translation:
 
 
 class Flags(argparse.ArgumentParser):
-    """A script's flags: those that we honour (`add_argument`), those that did nothing, and those that we cannot."""
+    """A script's flags: those that we honour (`add_argument`), and those that did nothing."""
 
     def __init__(self, name: str, description: str, *, add_help: bool = True) -> None:
         super().__init__(prog=f"samestep compat {name}", description=description, allow_abbrev=False, add_help=add_help)
@@ -34,11 +34,7 @@ class Flags(argparse.ArgumentParser):
 
     def without_effect(self, *names: str, why: str, nargs: int | str | None = None) -> None:
         """Accepted with one warning. A switch has `nargs=0`."""
-        self.add_argument(*names, action=_Noted, nargs=nargs, const=(False, why), help=f"No effect: {why}")
-
-    def refused(self, *names: str, why: str, nargs: int | str | None = None) -> None:
-        """`why` names what to do instead."""
-        self.add_argument(*names, action=_Noted, nargs=nargs, const=(True, why), help=f"Not supported: {why}")
+        self.add_argument(*names, action=_Noted, nargs=nargs, const=why, help=f"No effect: {why}")
 
     def warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -48,13 +44,14 @@ class Flags(argparse.ArgumentParser):
         given, unknown = self.parse_known_args(arguments)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            self.error(f"the script has no flag {flag}. {suggest(flag, self._option_string_actions)}")
+            is_setting = "=" in unknown[0] and not flag.startswith("-")
+            hint = (
+                f"For a setting, give --set {unknown[0]}" if is_setting else suggest(flag, self._option_string_actions)
+            )
+            self.error(f"the script has no flag {flag}. {hint}")
         return given
 
 
 class _Noted(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option: str | None = None) -> None:
-        is_refused, why = self.const
-        if is_refused:
-            parser.error(f"{option} is not supported: {why}")
-        parser.warn(f"{self.option_strings[0]} has no effect: {why}")
+        parser.warn(f"{self.option_strings[0]} has no effect: {self.const}")
