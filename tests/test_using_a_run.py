@@ -6,15 +6,41 @@ import json
 import shutil
 import xml.etree.ElementTree as ElementTree
 
+import numpy as np
 import onnxruntime
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
-from harness import NOISY, Command, Run
+import samestep
+from harness import NOISY, TASKS, Command, Run, make_run
+from samestep.cli.lr_find import _Losses
+from samestep.recipes.common.serving import Predictor
 from samestep.results.outputs import as_csv
-from samestep.results.prediction import Input, _tell_apart
+from samestep.results.prediction import Input, Prediction, _tell_apart
+from samestep.results.saved_run import SavedRun
+
+ARRAYS = """
+import samestep, torch
+
+class Versioned(torch.nn.Linear):
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):  # as torchvision's MNASNet
+        assert metadata["version"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+class Fit(samestep.Task):
+    def loss(self, batch):
+        return self.net(batch).square().mean()
+
+    def predict(self, batch):
+        return {"average": self.ema.net(batch)[:, 0], "done": [self.step / self.total_steps] * len(batch)}
+
+def build():
+    task = Fit()
+    task.net = Versioned(3, 1)
+    return samestep.Job(task, torch.randn(64, 3))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -55,18 +81,43 @@ def test_eval_repeats_the_logged_values_and_changes_nothing(new_run):
     assert values(run, "options.val=17")["samples"] == 17
     assert before == {path: path.read_bytes() for path in run.out.rglob("*") if path.is_file()}
     averaged = new_run(NOISY, "averaged", bitwise=True).train("eval.weights=ema")
-    assert values(run, "--weights", "ema") == logged(averaged, 12)
+    assert values(run, "--weights", "ema") == values(run, "eval.weights=ema") == logged(averaged, 12)
     shutil.rmtree(averaged.out / "checkpoints")
     assert values(averaged) == logged(averaged, 12)
 
 
-def test_a_killed_run_is_read_from_its_newest_checkpoint(new_run):
+def test_a_killed_run_is_read_from_its_newest_checkpoint(new_run, tmp_path):
     run = new_run(NOISY).train("--stop-at", 4, status=75)
     stale = (run.out / "model.safetensors").read_bytes()
     run.train("--stop-at", 8, status=75)
     (run.out / "summary.json").unlink()
     (run.out / "model.safetensors").write_bytes(stale)
     assert values(run) == logged(run, 8)
+    (tmp_path / "pruning.py").write_text(
+        f"import shutil, sys; sys.path.append({str(TASKS)!r}); import noisy\n"
+        f"def build(**options): shutil.rmtree({str(run.checkpoints()[-1])!r}); return noisy.build(**options)"
+    )
+    assert values(run, "recipe=pruning.py") == logged(run, 4)
+
+
+def test_other_data_goes_to_the_option_that_the_recipe_has_and_other_classes_are_noted(tmp_path):
+    (tmp_path / "named.py").write_text(
+        f"import dataclasses, os, sys; sys.path.append({str(TASKS)!r}); import noisy\n"
+        "def build(data: str):\n"
+        "    return dataclasses.replace(noisy.build(), metadata={'classes': sorted(os.listdir(data)), 'v': '1.10'})"
+    )
+    for name in ("own/cat", "other/dog"):
+        (tmp_path / name).mkdir(parents=True)
+    run = make_run(tmp_path, "run", NOISY, recipe="named.py", steps=1, options={"data": "own"}).train()
+    Command(["eval", run.out, "--data", "other"], tmp_path).expect(0, "wrong:\n  classes: ['cat'] -> ['dog']\n{")
+
+
+def test_a_run_that_cannot_be_read_is_bad_input(starter, tmp_path):
+    (tmp_path / "metrics.jsonl").mkdir()
+    shutil.copy(starter.out / "config.yaml", tmp_path)
+    for place in (str(tmp_path), "x" * 300):
+        with pytest.raises(samestep.InputError, match="Cannot read"):
+            SavedRun(place)
 
 
 @pytest.mark.parametrize("command", [["eval"], ["predict"], ["export"], ["report"], ["diff", "."]])
@@ -114,6 +165,37 @@ def test_predict_keeps_the_order_and_goes_on_past_bad_inputs(starter, net, tmp_p
     assert [float(row["probability"]) for row in good] == pytest.approx(wanted.values.tolist())
     Command(arguments, tmp_path).expect_error(2, "t.csv already exists")
     Command(["predict", starter.out, "z.txt", "size=1"], tmp_path).expect_error(2, "size: unknown key")
+
+
+def test_the_table_replaces_no_input_and_no_part_of_the_run(starter, tmp_path):
+    (tmp_path / "point.csv").write_text("0 1")
+    for out, text in (("point.csv", "is an input"), (starter.out / "metrics.jsonl", "a part of the run")):
+        Command(["predict", starter.out, "point.csv", "--out", out, "--overwrite"], tmp_path).expect_error(2, text)
+    assert (tmp_path / "point.csv").read_text() == "0 1"
+
+
+def test_a_submission_in_the_way_is_found_before_the_work(tmp_path):
+    class Submits(Predictor):
+        def final_files(self):
+            return ["submission.h5"]
+
+    (tmp_path / "submission.h5").touch()
+    with pytest.raises(samestep.InputError, match="already exists"):
+        Prediction(Submits(), [Input(tmp_path / "a", tmp_path / "a")], tmp_path, overwrite=False).rows()
+
+
+def test_arrays_that_do_not_fit_spare_the_others_and_the_task_is_as_in_training(tmp_path):
+    (tmp_path / "arrays.py").write_text(ARRAYS)
+    run = make_run(tmp_path, "run", {"recipe": "arrays.py", "workers": 0, "ema": {"decay": 0.5}}).train()
+    arrays = {"wide": np.ones(4, "f"), "good": np.ones(3, "f"), "double": np.ones(3), "text": np.array(["a"])}
+    for name, array in arrays.items():
+        np.save(tmp_path / name, array)
+    inputs = [*(f"{name}.npy" for name in arrays), "x" * 300]
+    Command(["predict", run.out, *inputs, "batch_size=4", "--out", "t.json"], tmp_path).expect(2, "4 of the 5")
+    wide, good, double, text, _ = json.loads((tmp_path / "t.json").read_text())
+    assert "shape (4,)" in wide["error"] and "float64" in double["error"] and "TypeError" in text["error"]
+    average = sum(value.sum().item() for value in run.weights("ema").values())
+    assert good == {"input": "good.npy", "average": pytest.approx(average), "done": 1}
 
 
 def test_predict_without_input_takes_the_validation_set(starter, tmp_path):
@@ -192,3 +274,15 @@ def test_the_range_test_finds_the_limit_of_gradient_descent(new_run, tmp_path):
     assert 0.002 < float(output.partition("Try optimizer.lr=")[2].split()[0]) < 0.1
     assert ElementTree.parse(tmp_path / "lr-find.svg").find(".//{*}polyline") is not None
     Command(["lr-find", run.config], tmp_path).expect_error(2, "already exists")
+
+
+def test_the_range_test_follows_phases_that_take_turns():
+    module = nn.Identity()
+    phases = [samestep.Phase("a", module, print, every=2), samestep.Phase("b", module, print, after=1)]
+    both, one = _Losses(phases, None), _Losses(phases, "a")
+    for step in range(5):
+        line = {"a/lr": step // 2 * 2, "a/loss": None if step % 2 else 10, "b/lr": step, "b/loss": step or None}
+        for losses in (both, one):
+            losses.add(step, line)
+    assert (both.rates, both.values) == ([0, 1, 2, 3, 4], [11, 11, 12, 13, 14])
+    assert (one.rates, one.values, one.misses) == ([0, 2, 4], [10, 10, 10], 0)

@@ -19,7 +19,8 @@ def test_a_sound_task_passes(new_run, tmp_path):
         (
             "unsorted",
             ["another order"],
-            f"unsorted file list: the result follows the order in which a folder is listed, at {TASKS}/unsound.py, line 15.",
+            "unsorted file list: the result follows the order in which a folder is listed, "
+            f"at {TASKS}/unsound.py, line 15.",
         ),
         pytest.param("set", ["another order"], "the order of a set", marks=pytest.mark.slow),
         pytest.param(

@@ -3,6 +3,7 @@
 import io
 import runpy
 
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -14,7 +15,7 @@ from samestep.recipes.classification import serving
 from samestep.recipes.classification.recipe import build
 from samestep.recipes.common.images import open_rgb
 from samestep.recipes.common.serving import SavedModel
-from samestep.results.export_formats import as_pth
+from samestep.results.export_formats import as_onnx, as_pth
 
 
 def saved(name, size=64, **options):
@@ -60,6 +61,18 @@ def test_plain_torchvision_takes_the_weights_and_the_folder(name, stock, tmp_pat
     assert classes == job.metadata["classes"] and "import samestep" not in (tmp_path / "load.py").read_text()
     torch.testing.assert_close(net(job.task.normalize(image)), job.task(image))
     torch.testing.assert_close(prepare(first_photo()), job.task.normalize(image)[0], rtol=0, atol=0.04)
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("densenet", "mobilenetv2", "mnasnet"))]
+)
+def test_onnxruntime_gives_a_torchvision_networks_logits(name):
+    job, model = saved(name)
+    images = torch.stack([job.val[index][0] for index in (0, 150, 299)])
+    session = onnxruntime.InferenceSession(as_onnx(serving.exports(model).traceable()))
+    for batch in (images, images[:1]):
+        (logits,) = session.run(["logits"], {"images": job.task.normalize(batch).numpy()})
+        torch.testing.assert_close(torch.from_numpy(logits), job.task(batch), rtol=1e-3, atol=1e-3)
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from samestep.config.draft import Draft, read_source
 from samestep.config.schema import Config
 from samestep.errors import FINISHED, InputError
 from samestep.report.json_lines import strict
-from samestep.results.saved_run import SavedRun, Weights
+from samestep.results.saved_run import SavedRun
 
 if TYPE_CHECKING:
     from samestep.engine.session import Plan
@@ -42,27 +42,38 @@ def read_run_config(run: SavedRun, overrides: list[str]) -> tuple[Draft, Config]
 @dataclass(frozen=True)
 class EvalCommand(TrainCommand):
     run: SavedRun = field(kw_only=True)
-    weights: Weights = field(kw_only=True)
-    files: dict[str, Path] = field(kw_only=True)
+    which: str = field(kw_only=True)
 
     def perform(self, plan: "Plan", world: "World") -> int:
         from samestep.engine.saved_evaluation import evaluate_files
 
-        logger.info("Evaluating %s.", self.weights)
-        step, total_steps = self.weights.step or 0, self.run.summary.get("total_steps", 0)
-        values = evaluate_files(plan, world, self.files, step, total_steps, are_averaged=self.weights.which == "ema")
+        with world.together():
+            found = self._find_files() if world.is_first else None
+        files, step, total_steps = world.broadcast(found)
+        self.run.note_other_metadata(plan.job.metadata)
+        values = evaluate_files(plan, world, files, step, total_steps, are_averaged=self.which == "ema")
         if world.is_first:
             print(json.dumps(strict({"step": step, **values}), indent=2), file=sys.__stdout__, flush=True)
         return FINISHED
+
+    def _find_files(self) -> tuple[dict[str, Path], int, int]:
+        """Only now, as a live run may have pruned a checkpoint while the job was built."""
+        run = SavedRun(self.run.name)
+        weights, average = run.weights(self.which), run.find_weights("ema")
+        logger.info("Evaluating %s.", weights)
+        files = {store.MODEL: weights.file} | ({store.EMA: average.file} if average else {})
+        files |= {store.STATE: run.checkpoint.folder / store.STATE} if run.checkpoint else {}
+        return files, weights.step or 0, run.summary.get("total_steps", 0)
 
     def record_death(self, verdict: str) -> None:
         """The run is not this command's to change."""
 
 
-def evaluate(run: SavedRun, overrides: list[str], which: str | None, nproc: int | None) -> int:
-    weights, average = run.weights(which), run.find_weights("ema")
+def evaluate(run: SavedRun, overrides: list[str], which: str | None, data: str | None, nproc: int | None) -> int:
+    if data:
+        option = "val_data" if "val_data" in run.config.get("options", {}) else "data"
+        overrides = [f"options.{option}={Path(data).expanduser().absolute()}", *overrides]
     draft, config = read_run_config(run, overrides)
-    files = {store.MODEL: weights.file} | ({store.EMA: average.file} if average else {})
-    files |= {store.STATE: run.checkpoint.folder / store.STATE} if run.checkpoint else {}
+    weights = run.weights(which or ("ema" if config.eval.weights == "ema" else "last"))
     arguments = Arguments(None, [], str(run.folder.path), nproc, started=time.monotonic())
-    return EvalCommand(draft, config, arguments, run=run, weights=weights, files=files).start()
+    return EvalCommand(draft, config, arguments, run=run, which=weights.which).start()

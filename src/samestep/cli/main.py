@@ -112,16 +112,17 @@ def evaluate(
     run: Run,
     overrides: Overrides = None,
     weights: Weights = None,
-    data: Annotated[str | None, typer.Option(metavar="DIR", help="Other data: short for options.val_data=DIR.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Other data, for options.val_data or else options.data.")
+    ] = None,
     nproc: Nproc = None,
 ) -> None:
     """Evaluate a run's weights, and print the values as JSON."""
     from samestep.cli.evaluate import evaluate
     from samestep.results.saved_run import SavedRun
 
-    other_data = [f"options.val_data={Path(data).expanduser().absolute()}"] if data else []
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the values
-        sys.exit(evaluate(SavedRun(run), [*other_data, *(overrides or [])], weights and weights.value, nproc))
+        sys.exit(evaluate(SavedRun(run), overrides or [], weights and weights.value, data, nproc))
 
 
 @app.command()

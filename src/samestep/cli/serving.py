@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -42,7 +43,7 @@ class _Served:
         logger.info("%s: using %s.", run.name, chosen)
         options = run.config.get("options", {})
         self.model = SavedModel(options, run.metadata, load_weights(chosen.file), choose_device(Member(), device))
-        self._ways: Any = OwnTask(lambda: call_recipe(*read_run_config(run, []))[0], chosen.step or 0)
+        self._ways: Any = OwnTask(lambda: call_recipe(*read_run_config(run, []))[0], run, chosen.step or 0)
         if (recipe := run.config.get("recipe")) in recipe_names():
             self._ways = importlib.import_module(f"samestep.recipes.{recipe}.serving")
 
@@ -60,7 +61,12 @@ class _Served:
 
 
 def _is_assignment(word: str) -> bool:
-    return re.match(r"[A-Za-z_][\w.]*=", word) is not None and not Path(word).exists()
+    return re.match(r"[A-Za-z_][\w.]*=", word) is not None and not os.path.exists(word)  # noqa: PTH110 (never raises)
+
+
+def _spare(run: SavedRun, file: Path) -> None:
+    if run.folder.holds(file):
+        raise InputError(f"{file} would replace a part of the run {run.name}. Choose another --out.")
 
 
 def predict(
@@ -79,9 +85,10 @@ def predict(
         table = table or ("json" if file is not None and file.suffix.lower() == ".json" else "csv")
         if file is not None and (file.is_dir() or not file.suffix):
             file /= f"predictions.{table}"
-        if file is not None and not overwrite:
-            outputs.refuse_to_overwrite([file])
         prediction = Prediction(predictor, inputs, out or run.folder.path / "predictions", overwrite)
+        if file is not None:
+            _spare(run, file)
+            prediction.check_free(file)
         rows = prediction.rows()
         for path in prediction.finish():
             logger.info("Wrote %s", path)
@@ -108,8 +115,7 @@ def export(
     kind = kind or (_FORMATS[out.suffix] if out else "safetensors")
     out = out or run.folder.path / "export" / f"model{_ENDINGS[kind]}"
     for source in (run, blend[0]) if blend else (run,):
-        if source.folder.holds(out / "model.safetensors" if kind == "folder" else out):
-            raise InputError(f"{out} would replace a part of the run {source.name}. Choose another --out.")
+        _spare(source, out / "model.safetensors" if kind == "folder" else out)
     if kind != "folder" and not overwrite:
         outputs.refuse_to_overwrite([out])
     with contextlib.redirect_stdout(sys.stderr):

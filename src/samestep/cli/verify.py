@@ -15,12 +15,13 @@ from samestep.results.comparison import Comparison, compare
 from samestep.results.saved_run import SavedRun
 
 _UNSEEDED = (
-    "Two equal commands differ, so something does not follow from the seed: a private generator made without one, such as "
-    "np.random.default_rng(), or the time. Draw from the global generators: torch.rand, np.random.rand, random.random."
+    "Two equal commands differ, so something does not follow from the seed: a private generator made without one, "
+    "such as np.random.default_rng(), or the time. Draw from the global generators: torch.rand, np.random.rand, "
+    "random.random."
 )
 _PRIVATE = (
-    "A private generator is drawn from: {}. Its numbers depend on which process read what before, and no checkpoint has "
-    "it. Draw from the global generators, which samestep seeds for each micro-batch."
+    "A private generator is drawn from: {}. Its numbers depend on which process read what before, and no checkpoint "
+    "has it. Draw from the global generators, which samestep seeds for each micro-batch."
 )
 _OUTSIDE = (
     "State outside state_dict changes in training: {}. Derive it from self.step, or make it a buffer. Or save it with "

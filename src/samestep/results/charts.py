@@ -15,6 +15,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8
 WIDTH, HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, WIDTH - 16, 12, HEIGHT - 36
 _FEW_POINTS = 40
+_LOOK = 'role="img" font-size="11" fill="#777"'
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def line_chart(
             f'<text x="{at - 4:.1f}" y="{_TOP + 10 + 14 * number}" text-anchor="end">{escape(text)}</text>'
         ] * bool(text)
     parts += [_drawn(curve, x, y) for curve in curves]
-    return f'<svg class="lines" viewBox="0 0 {WIDTH} {HEIGHT}" role="img" font-size="11" fill="#777">{"".join(parts)}</svg>'
+    return f'<svg class="lines" viewBox="0 0 {WIDTH} {HEIGHT}" {_LOOK}>{"".join(parts)}</svg>'
 
 
 def _drawn(curve: Curve, x: _Axis, y: _Axis) -> str:
@@ -105,15 +106,17 @@ def _drawn(curve: Curve, x: _Axis, y: _Axis) -> str:
             f'<circle cx="{a:.1f}" cy="{b:.1f}" r="2.4" fill="{paint}"/>' for a, b in zip(across, down, strict=True)
         ]
     readings = " ".join(f"{a:.10g},{b:.5g}" for a, b in zip(curve.x.tolist(), curve.y.tolist(), strict=True))
-    return f'<g data-run="{curve.number}" data-label="{escape(curve.label)}" data-readings="{readings}">{"".join(parts)}</g>'
+    data = f'data-run="{curve.number}" data-label="{escape(curve.label)}" data-readings="{readings}"'
+    return f"<g {data}>{''.join(parts)}</g>"
 
 
 def histogram(edges: Sequence[float], counts: Sequence[int], number: int) -> str:
     width, tallest = (WIDTH - 20) / len(counts), max(*counts, 1)
     heights = [100 * count / tallest for count in counts]
     bars = "".join(f"M{10 + n * width:.1f} 104v{-h:.1f}h{width * 0.9:.1f}v{h:.1f}z" for n, h in enumerate(heights))
-    ends = f'<text x="10" y="120">{short(edges[0])}</text><text x="{WIDTH - 10}" y="120" text-anchor="end">{short(edges[-1])}</text>'
-    return f'<svg viewBox="0 0 {WIDTH} 126" role="img" font-size="11" fill="#777"><path d="{bars}" fill="{colour(number)}"/>{ends}</svg>'
+    ends = f'<text x="10" y="120">{short(edges[0])}</text>'
+    ends += f'<text x="{WIDTH - 10}" y="120" text-anchor="end">{short(edges[-1])}</text>'
+    return f'<svg viewBox="0 0 {WIDTH} 126" {_LOOK}><path d="{bars}" fill="{colour(number)}"/>{ends}</svg>'
 
 
 def as_file(chart: str, title: str) -> str:

@@ -40,9 +40,8 @@ def describe(a: SavedRun, b: SavedRun, comparison: Comparison) -> str:
     lines = [f"The runs differ. A is {a.name}, B is {b.name}."]
     lines += ["Settings, versions and hardware (A -> B):", *changed] if changed else ["Their settings are the same."]
     lines += [comparison.logs or "The logs are equal.", *(comparison.weights or ["The weights are equal."])]
-    if any(line.startswith(("  hardware.processes", "  hardware.threads")) for line in changed) and not a.config.get(
-        "bitwise"
-    ):
+    rounds_alike = all(run.config.get("bitwise") for run in (a, b))
+    if not rounds_alike and any(line.startswith(("  hardware.processes", "  hardware.threads")) for line in changed):
         lines.append("Other process or thread counts round differently, unless both runs have bitwise=true.")
     return "\n".join(lines)
 

@@ -28,7 +28,7 @@ def write_file(path: Path, content: bytes | files.Chunks) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
         files.replace_file(path, [content] if isinstance(content, bytes) else content)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
 
 
 def as_json(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -9,25 +9,32 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from samestep.checkpoint.weights import match_weights
+from samestep.checkpoint.weights import load_weights, match_weights
 from samestep.data.batches import collate, to_device
 from samestep.errors import InputError, SampleError, suggest
+from samestep.optim.ema import copy_for_average
 from samestep.recipes.common.folders import list_files
 from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
+from samestep.results.saved_run import SavedRun
 from samestep.task import Job, Task
 
 
 class OwnTask:
-    def __init__(self, build: Callable[[], Job], step: int) -> None:
-        self._build, self._step = build, step
+    def __init__(self, build: Callable[[], Job], run: SavedRun, step: int) -> None:
+        self._build, self._run, self._step = build, run, step
 
     def _restore(self, model: SavedModel) -> Job:
+        """The task as evaluation finds it."""
+        average = self._run.find_weights("ema")
+        averaged = average and load_weights(average.file)  # before the build, during which a live run may prune it
         job = self._build()
+        self._run.note_other_metadata(job.metadata)
         if not (match := match_weights(job.task, model.weights)).is_exact:
             raise InputError(f"The weights do not fit the task, which must have been changed.{match.leftovers()}")
-        job.task.load_state_dict(model.weights)
-        vars(job.task)["step"] = self._step
-        job.task.to(model.device).eval()
+        vars(job.task).update(step=self._step, _total_steps=self._run.summary.get("total_steps", self._step))
+        _load(job.task, model.weights).to(model.device).eval()
+        if averaged:
+            vars(job.task)["ema"] = _load(copy_for_average(job.task), averaged)
         return job
 
     def predictor(self, model: SavedModel, batch_size: Annotated[int, Field(ge=1)] = 1) -> Predictor:
@@ -61,14 +68,22 @@ class OwnTask:
         )
 
 
+def _load(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
+    state = module.state_dict(keep_vars=True)  # it carries the modules' versions, without which some refuse to load
+    state.clear()
+    state.update(weights)
+    module.load_state_dict(state)
+    return module
+
+
 class _OwnPredictor(Predictor):
     def __init__(self, job: Job, device: torch.device, batch_size: int) -> None:
         self._job, self._device, self.batch_size = job, device, batch_size
+        self._reads_npy = type(job.task).read_input is Task.read_input
         self._validation: dict[Path, tuple[Any, int]] = {}
 
     def find(self, folder: Path) -> Sequence[Path]:
-        endings = (".npy",) if type(self._job.task).read_input is Task.read_input else ("",)
-        return list(map(Path, list_files(folder, endings)))
+        return list(map(Path, list_files(folder, (".npy",) if self._reads_npy else ("",))))
 
     def without_input(self) -> Sequence[Path]:
         sets = self._job._val_sets.items()
@@ -79,13 +94,21 @@ class _OwnPredictor(Predictor):
         try:
             data, index = self._validation.get(path, (None, 0))
             return self._job.task.read_input(path) if data is None else data[index]
-        except (ValueError, EOFError, RuntimeError) as error:
+        except (ValueError, TypeError, EOFError, RuntimeError) as error:
             raise SampleError(path, f"{type(error).__name__}: {error}") from None
 
     def answer(self, samples: Sequence[Any]) -> Sequence[Answer]:
-        own = bool(self._validation) or type(self._job.task).read_input is not Task.read_input
-        batch = ((own and self._job.collate) or collate)(list(samples))
-        returned = self._job.task.predict(to_device(batch, self._device))
+        are_arrays = self._reads_npy and not self._validation
+        if are_arrays and len({sample.shape for sample in samples}) > 1:
+            raise SampleError("", "the arrays differ in shape")
+        try:
+            batch = (collate if are_arrays else self._job.collate or collate)(list(samples))
+            returned = self._job.task.predict(to_device(batch, self._device))
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not are_arrays:  # the user's code made these samples, so the fault is in it
+                raise
+            array = f"{str(samples[0].dtype).removeprefix('torch.')} array of shape {tuple(samples[0].shape)}"
+            raise SampleError("", f"predict does not take this {array} ({error})") from None
         columns = dict(returned) if isinstance(returned, Mapping) else {"prediction": returned}
         for name, values in columns.items():
             columns[name] = values = _plain(values)

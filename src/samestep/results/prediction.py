@@ -36,6 +36,8 @@ def find_inputs(predictor: Predictor, places: Sequence[str]) -> list[Input]:
             )
         except InputError as error:
             problem = str(error).rstrip(".")
+        except OSError as error:
+            problem = error.strerror or str(error)
         if problem:
             inputs.append(Input(place, Path(place.name), problem))
         else:
@@ -70,6 +72,8 @@ class Prediction:
     def rows(self) -> list[dict[str, Any]]:
         if self._predictor.writes_files and not self._overwrite:
             refuse_to_overwrite(self._earlier_outputs())
+        for name in self._predictor.final_files():
+            self.check_free(self._folder / name)
         rows, size = [], self._predictor.batch_size
         with torch.no_grad():
             for start in range(0, len(self._inputs), size):
@@ -98,7 +102,12 @@ class Prediction:
                 samples.append(self._predictor.read(item.path))
             except (SampleError, OSError) as error:
                 item.problem = getattr(error, "reason", None) or getattr(error, "strerror", None) or str(error)
-        answers = iter(self._predictor.answer(samples) if samples else ())
+        try:
+            answers = iter(self._predictor.answer(samples) if samples else ())
+        except SampleError as error:
+            if len(batch) > 1:
+                return [row for item in batch for row in self._answer([item])]
+            batch[0].problem = error.reason
         return [self._fail(item) if item.problem else self._deliver(item, next(answers)) for item in batch]
 
     def _fail(self, item: Input) -> dict[str, Any]:
@@ -111,10 +120,13 @@ class Prediction:
         outputs = {f"output_{number}" if number > 1 else "output": str(path) for number, path in enumerate(written, 1)}
         return {"input": str(item.path), **outputs, **answer.record}
 
-    def _write(self, path: Path, content: bytes) -> Path:
+    def check_free(self, path: Path) -> None:
         if os.path.realpath(path) in self._sources:
             raise InputError(f"{path} is an input, and would be overwritten. Choose another --out.")
         if not self._overwrite:
             refuse_to_overwrite([path])
+
+    def _write(self, path: Path, content: bytes) -> Path:
+        self.check_free(path)
         write_file(path, content)
         return path

@@ -2,18 +2,22 @@
 
 import contextlib
 import json
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from samestep.checkpoint import store
 from samestep.checkpoint.places import is_url
+from samestep.config.changes import Change, differences
 from samestep.engine.run_folder import RunFolder
 from samestep.errors import InputError
 from samestep.report.json_lines import read_records
 
-Which = Literal["last", "best", "ema"]
+logger = logging.getLogger(__name__)
+
 FILES = {"last": store.MODEL, "best": store.BEST, "ema": store.EMA}
 
 _LARGEST_HEADER = 100 << 20
@@ -43,22 +47,32 @@ class SavedRun:
         if is_url(place):
             raise InputError(f"{place} is remote. Copy the run to a folder here, and name that.")
         self.name, self.folder = place, RunFolder(Path(place).expanduser())
-        path = self.folder.path
+        try:
+            self.config = self._open()
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or place}: {error.strerror}.") from None
+        self.summary = self.folder.read_summary()
+
+    def _open(self) -> dict[str, Any]:
+        """The config, once the folder has proved to be a run that may be read."""
+        place, path = self.name, self.folder.path
         if not path.is_dir():
             raise InputError(f"{place} is no run: {'it is a file' if path.exists() else 'there is no such folder'}.")
-        self.config = self.folder.read_config() if self.folder.config.is_file() else {}
-        if not (self.folder.is_run() or ("recipe" in self.config and (path / store.MODEL).is_file())):
+        config = self.folder.read_config() if self.folder.config.is_file() else {}
+        if not (self.folder.is_run() or ("recipe" in config and (path / store.MODEL).is_file())):
             inside = sorted(file.parent for file in path.glob("*/metrics.jsonl"))
             hint = f"Did you mean {inside[0]}?" if inside else "Name the folder that `samestep train` got as --out."
             raise InputError(f"{place} is no run: samestep has written no config.yaml there. {hint}")
-        self.summary = self.folder.read_summary()
+        for file in filter(Path.exists, self.folder.history):
+            file.open("rb").close()
+        return config
 
     @cached_property
     def checkpoint(self) -> store.Checkpoint | None:
         return self.folder.checkpoints.newest()[0]
 
     def find_weights(self, which: str) -> Weights | None:
-        """The files beside the checkpoints are written at a stop, so in a run that is live or died they may be older."""
+        """Those beside the checkpoints are written at a stop, so in a run that is live or died they may be older."""
         name, ended = FILES[which], self.summary.get("status") in ("finished", "interrupted")
         beside = self.folder.path / name
         if which == "best":
@@ -97,6 +111,13 @@ class SavedRun:
         files += sorted(self.folder.checkpoints.root.glob(f"step-*/{store.MODEL}"), reverse=True)
         texts = next((read_metadata(file) for file in files if file.is_file()), {})
         return {key: _from_json(text) for key, text in texts.items() if key != "format" and "samestep." not in key}
+
+    def note_other_metadata(self, built: Mapping[str, Any]) -> None:
+        """Weights also load into a job whose classes or scaling are others, and then mean something else."""
+        now = {key: _from_json(value if isinstance(value, str) else json.dumps(value)) for key, value in built.items()}
+        found = (change for key, old in self.metadata.items() for change in differences(old, now.get(key, old), key))
+        if changes := "".join(f"\n  {Change(*change)}" for change in found):
+            logger.warning("The job is not built as it was for training, so the results may be wrong:%s", changes)
 
     @cached_property
     def events(self) -> list[dict[str, Any]]:

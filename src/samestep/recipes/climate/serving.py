@@ -1,9 +1,7 @@
 """`samestep predict` and `samestep export` for a climate run."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from samestep.recipes.climate.data import Scaling
 from samestep.recipes.climate.network import DeepCam
 from samestep.recipes.climate.task import ClimateSegmentation
 from samestep.recipes.climate.upstream import to_upstream
+from samestep.recipes.common.images import encoded
 from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
 
 _COLOURS = np.array([(0, 0, 0), (230, 60, 40), (40, 130, 240)], np.uint8)  # by class
@@ -83,9 +82,9 @@ class _Masks(Predictor):
         classes = logits.argmax(0).byte().cpu().numpy()
         mask = Image.fromarray(classes)
         mask.putpalette(_COLOURS.tobytes())
-        files = {".png": _encoded(mask, "PNG")}
+        files = {".png": encoded(mask, "PNG")}
         if self._with_overlay:
-            files[".overlay.jpg"] = _encoded(_overlay(fields[..., 0], classes), "JPEG", quality=90, subsampling=0)
+            files[".overlay.jpg"] = encoded(_overlay(fields[..., 0], classes), "JPEG", quality=90, subsampling=0)
         shares = np.bincount(classes.ravel(), minlength=len(layout.CLASSES)) / classes.size
         return Answer(dict(zip(layout.CLASSES, shares.round(6).tolist(), strict=True)), files)
 
@@ -94,9 +93,3 @@ def _overlay(field: np.ndarray, classes: np.ndarray) -> Image.Image:
     grey = 255 * (field - field.min())[..., None] / (np.ptp(field) or 1)
     tinted = np.where(classes[..., None] > 0, (1 - _TINT) * grey + _TINT * _COLOURS[classes], grey)
     return Image.fromarray(tinted.round().astype(np.uint8))
-
-
-def _encoded(image: Image.Image, kind: str, **settings: Any) -> bytes:
-    stream = io.BytesIO()
-    image.save(stream, kind, **settings)
-    return stream.getvalue()

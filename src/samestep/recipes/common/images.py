@@ -1,10 +1,12 @@
 """Finding image files, and reading them as a viewer would show them."""
 
 import contextlib
+import io
 import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -75,6 +77,11 @@ def open_rgb(path: str | os.PathLike[str], *, at_least: int | None = None) -> Im
 def cached_rgb(path: str, at_least: int | None = None) -> np.ndarray:
     """`open_rgb` as an H×W×3 array. A run decodes it once, while its cache has room."""
     return np.asarray(open_rgb(path, at_least=at_least))
+
+
+def encoded(image: Image.Image, kind: str, **settings: Any) -> bytes:
+    image.save(stream := io.BytesIO(), kind, **settings)
+    return stream.getvalue()
 
 
 def _reason(error: Exception) -> str:

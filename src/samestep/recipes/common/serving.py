@@ -55,7 +55,12 @@ class Predictor:
         raise NotImplementedError
 
     def answer(self, samples: Sequence[Any]) -> Sequence[Answer]:
+        """After a `samestep.SampleError`, it is given the samples one by one, and the bad ones are reported."""
         raise NotImplementedError
+
+    def final_files(self) -> Sequence[str]:
+        """The names that `finish` will give, so that a file in the way is found before the work."""
+        return ()
 
     def finish(self) -> Mapping[str, bytes]:
         """Files about all the inputs, such as a submission, by name."""

@@ -1,6 +1,5 @@
 """`samestep predict` and `samestep export` for a forecasting run."""
 
-import io
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 import samestep
+from samestep.recipes.common.images import encoded
 from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel
 from samestep.recipes.forecasting import av1_map, av2_files
 from samestep.recipes.forecasting.batch import Sample, collate, to_device
@@ -100,8 +100,7 @@ class _Forecasts(Predictor):
                 raise samestep.RunError(f"The forecast for scene {scene['scene_id']} is not finite.")
             files = self._keep(scene)
             if self.draws:
-                draw_scene(batch, forecast, place).save(stream := io.BytesIO(), "PNG")
-                files[".png"] = stream.getvalue()
+                files[".png"] = encoded(draw_scene(batch, forecast, place), "PNG")
             track = _track(scene, 0)
             (x, y), probability = track["positions"][0][-1], track["probabilities"][0]
             record = {"scene": scene["scene_id"], "track": track["id"], "probability": probability, "x": x, "y": y}
@@ -120,12 +119,12 @@ class _Forecasts(Predictor):
         self.submitted[name] = worlds_of(scene, rows)
         return {}
 
+    def final_files(self) -> list[str]:
+        return ["submission.h5" if self.reader.version == AV1 else "submission.parquet"] if self.submits else []
+
     def finish(self) -> dict[str, bytes]:
-        if not (scenes := list(self.submitted.values())):
-            return {}
-        if self.reader.version == AV1:
-            return {"submission.h5": av1_file(scenes)}
-        return {"submission.parquet": av2_file(scenes)}
+        encode, scenes = av1_file if self.reader.version == AV1 else av2_file, list(self.submitted.values())
+        return {name: encode(scenes) for name in self.final_files() if scenes}
 
 
 def _track(scene: dict[str, Any], row: int) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """A trained segmentation network, for `samestep predict` and `samestep export`."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from samestep.recipes.common.images import list_images, open_rgb
+from samestep.recipes.common.images import encoded, list_images, open_rgb
 from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
 from samestep.recipes.segmentation.architecture import choose_architecture
 from samestep.recipes.segmentation.overlays import PALETTE, tinted
@@ -50,18 +49,13 @@ class Masks(Predictor):
         labels = self._task.predict(image[None].to(self._device))[0].byte().cpu()
         mask = Image.fromarray(labels.numpy())
         mask.putpalette(PALETTE.round().byte().flatten().tolist())
-        files = {".png": _encoded(mask, "PNG")}
+        files = {".png": encoded(mask, "PNG")}
         if self._with_overlays:
             picture = Image.fromarray(tinted(image, labels).movedim(0, -1).numpy())
-            files[".overlay.jpg"] = _encoded(picture, "JPEG", quality=90)
+            files[".overlay.jpg"] = encoded(picture, "JPEG", quality=90)
         classes = self._task.scoring.classes
         counts = zip(classes, labels.flatten().bincount(minlength=len(classes)).tolist(), strict=True)
         return Answer({f"share/{name}": round(count / labels.numel(), 6) for name, count in counts}, files)
-
-
-def _encoded(image: Image.Image, kind: str, **settings: Any) -> bytes:
-    image.save(stream := io.BytesIO(), kind, **settings)
-    return stream.getvalue()
 
 
 def predictor(
