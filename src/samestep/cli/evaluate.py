@@ -48,7 +48,7 @@ class EvalCommand(TrainCommand):
         from samestep.engine.saved_evaluation import evaluate_files
 
         with world.together():
-            found = self._find_files() if world.is_first else None
+            found = self._find_files() if world.is_first else ({}, 0, 0)
         files, step, total_steps = world.broadcast(found)
         self.run.note_other_metadata(plan.job.metadata)
         values = evaluate_files(plan, world, files, step, total_steps, are_averaged=self.which == "ema")

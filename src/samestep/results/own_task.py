@@ -26,7 +26,7 @@ class OwnTask:
     def _restore(self, model: SavedModel) -> Job:
         """The task as evaluation finds it."""
         average = self._run.find_weights("ema")
-        averaged = average and load_weights(average.file)  # before the build, during which a live run may prune it
+        averaged = load_weights(average.file) if average else None  # now, before a live run prunes it
         job = self._build()
         self._run.note_other_metadata(job.metadata)
         if not (match := match_weights(job.task, model.weights)).is_exact:

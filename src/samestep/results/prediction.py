@@ -107,7 +107,7 @@ class Prediction:
         except SampleError as error:
             if len(batch) > 1:
                 return [row for item in batch for row in self._answer([item])]
-            batch[0].problem = error.reason
+            batch[0].problem = error.reason or str(error)
         return [self._fail(item) if item.problem else self._deliver(item, next(answers)) for item in batch]
 
     def _fail(self, item: Input) -> dict[str, Any]:
