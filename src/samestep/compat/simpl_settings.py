@@ -32,7 +32,10 @@ _SHIPPED = {
     "scheduler": "polyline", "milestones": [0, 5, 35, 40], "values": [1e-4, 1e-3, 1e-3, 1e-4],
     "init_lr": 1e-3, "T_max": 50, "eta_min": 1e-5, "T_warmup": 5, "step_size": 40, "gamma": 0.1,
 }  # fmt: skip
-_SHIPPED_BY_VERSION = {"av1": {"param_out": "none"}, "av2": {"param_out": "bezier", "yaw_loss": True}}
+_SHIPPED_BY_VERSION: dict[str, dict[str, Any]] = {
+    "av1": {"param_out": "none"},
+    "av2": {"param_out": "bezier", "yaw_loss": True},
+}
 _CHOICES = {
     "data_ver": tuple(_FIXED_BY_VERSION),
     "param_out": ("none", "bezier", "monomial"),

@@ -62,7 +62,7 @@ class _Axis:
             math.ceil(rough) if self.is_log else next(unit * n for n in (1, 2, 2.5, 5, 10) if unit * n >= rough * 0.8)
         )
         levels = np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1) * float(step)
-        values = 10.0**levels if self.is_log else levels
+        values = np.asarray(10.0**levels if self.is_log else levels, dtype=np.float64)
         return list(zip(self.place(values).tolist(), map(short, values + 0.0), strict=True))
 
 

@@ -76,7 +76,7 @@ class SavedRun:
         name, ended = FILES[which], self.summary.get("status") in ("finished", "interrupted")
         beside = self.folder.path / name
         if which == "best":
-            return Weights(which, beside, self.best and self.best["step"]) if beside.is_file() else None
+            return Weights(which, beside, (self.best or {}).get("step")) if beside.is_file() else None
         if not (ended and beside.is_file()) and self.checkpoint and name in self.checkpoint.manifest["files"]:
             return Weights(which, self.checkpoint.folder / name, self.checkpoint.step)
         return Weights(which, beside, self.summary.get("step") if ended else None) if beside.is_file() else None
@@ -126,7 +126,7 @@ class SavedRun:
     @property
     def facts(self) -> dict[str, Any]:
         """The settings, versions and hardware, as nested mappings."""
-        start = next((event for event in reversed(self.events) if event.get("event") == "start"), {})
+        start: dict[str, Any] = next((event for event in reversed(self.events) if event.get("event") == "start"), {})
         resources = {key: start[key] for key in ("processes", "threads", "workers") if key in start}
         return self.config | {"versions": start.get("versions", {}), "hardware": start.get("hardware", {}) | resources}
 
