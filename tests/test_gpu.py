@@ -71,3 +71,9 @@ def test_nccl_gives_the_same_bits(config, new_run, unbroken):
 def test_sharding_over_nccl(sharding, new_run, unbroken):
     settings = {"device": "cuda", "options": {"double": True}}
     assert_close(new_run(NOISY, sharding=sharding, **settings).train(nproc=2), unbroken(NOISY, **settings))
+
+
+def test_an_average_on_the_cpu_equals_one_on_the_gpu(new_run, unbroken):
+    settings = {"device": "cuda", "options": {"double": True}, "eval": {"every": 4, "weights": "ema"}}
+    run = new_run(NOISY, **settings).train("ema.device=cpu", "--stop-at", 5, status=75).train("ema.device=cpu")
+    assert_close(run, unbroken(NOISY, **settings))

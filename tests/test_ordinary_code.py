@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torchvision
 from PIL import Image
 from torch import nn
 
@@ -225,3 +226,18 @@ def test_state_that_needs_pickle_is_refused_before_training(tmp_path):
 def test_a_loader_in_place_of_a_data_set_is_explained():
     with pytest.raises(samestep.InputError, match="map-style"):
         samestep.Job(ordinary.Rare(), torch.utils.data.DataLoader(ordinary.data()))
+
+
+def test_a_module_that_insists_on_its_version_resumes_and_starts_another_run(tmp_path):
+    class Versioned(samestep.Task):
+        def __init__(self):
+            super().__init__()
+            self.net = torchvision.models.mnasnet0_5(num_classes=2)
+
+        def loss(self, batch):
+            return self.net(batch).square().mean()
+
+    images, small = list(torch.randn(2, 3, 8, 8)), {"batch_size": 2, "optimizer": "sgd"}
+    fit(Versioned(), tmp_path / "first", images, steps=1, **small)
+    assert fit(Versioned(), tmp_path / "first", images, steps=2, **small)["step"] == 2
+    assert fit(Versioned(), tmp_path / "next", images, steps=1, init_from=str(tmp_path / "first"), **small)["step"] == 1

@@ -97,3 +97,5 @@ def test_the_sagemaker_scripts_network_takes_its_own_keys():
     theirs.classifier = torch.nn.Linear(1280, 5)
     theirs.load_state_dict(serving.exports(model, keys="sagemaker").state_dict)
     assert torch.equal(theirs.classifier.weight, job.task.head.weight)
+    with pytest.raises(samestep.InputError, match="for the formats safetensors and pth"):
+        serving.exports(model, keys="sagemaker").folder()

@@ -61,7 +61,7 @@ def test_any_size_needs_no_labels_and_a_bad_file_spares_the_others(run, tmp_path
     for name, size in (("a-odd", (30, 48)), ("b-tall", (64, 16))):
         with h5py.File(tmp_path / f"{name}.h5", "w") as file:
             file["climate/data"] = make_sample(*size, np.random.default_rng(0))[0]
-    command = Command(["predict", run.out, ".", "overlay=false", "--out", "out"], tmp_path)
+    command = Command(["predict", run.out, ".", "overlays=false", "--out", "out"], tmp_path)
     command.expect(2, "a-odd.h5: it is 30×48, and the network needs multiples of 16")
     assert [path.name for path in (tmp_path / "out").glob("[ab]-*")] == ["b-tall.png"]
     assert Image.open(tmp_path / "out" / "b-tall.png").size == (16, 64)

@@ -113,6 +113,14 @@ def match_weights(module: nn.Module, weights: Mapping[str, Any]) -> Match:
     return Match(loaded, missing, [name for name in weights if name not in own], other_shape)
 
 
+def load_into(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
+    state = module.state_dict(keep_vars=True)  # it carries the modules' versions, without which some refuse to load
+    state.clear()
+    state.update(weights)
+    module.load_state_dict(state)
+    return module
+
+
 def start_from(
     task: nn.Module, settings: InitSettings, adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None
 ) -> Match:
@@ -129,5 +137,5 @@ def start_from(
         )
     if settings.strict and not match.is_exact:
         raise InputError(f"init_from.strict: {settings.path} does not fit the task exactly.{match.leftovers()}")
-    task.load_state_dict({**task.state_dict(keep_vars=True), **match.loaded})
+    load_into(task, {**task.state_dict(keep_vars=True), **match.loaded})
     return match

@@ -10,7 +10,7 @@ from torch import nn
 from samestep.checkpoint import store
 from samestep.checkpoint.encoding import encode
 from samestep.checkpoint.tensor_file import check_storable
-from samestep.checkpoint.weights import match_weights, start_from
+from samestep.checkpoint.weights import load_into, match_weights, start_from
 from samestep.engine import layers, phase_setup, preparation
 from samestep.engine.buffers import Buffers
 from samestep.engine.model import Model
@@ -98,7 +98,7 @@ def _load_weights(setup: Setup, phases: list[Phase], weights: dict[str, Any] | N
                 f"The checkpoint does not fit the task, which must have been changed.{match.leftovers()}\n"
                 "Undo the change, or start a new run from what fits: choose another --out, with init_from this one."
             )
-        task.load_state_dict(weights)
+        load_into(task, weights)
     elif setup.config.init_from is not None:
         if setup.order is not None:
             preparation.materialize_lazy_weights(setup, phases)
@@ -134,7 +134,7 @@ def _make_average(setup: Setup, stored: StoredRun | None) -> nn.Module | None:
         if setup.config.ema.device == "cpu":
             average.cpu()
         if stored is not None and weights is not None:
-            average.load_state_dict(weights)
+            load_into(average, weights)
             _copy_buffers(average, stored.state["unsaved_ema_buffers"])
     return average
 

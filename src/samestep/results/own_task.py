@@ -9,7 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from samestep.checkpoint.weights import load_weights, match_weights
+from samestep.checkpoint.weights import load_into, load_weights, match_weights
 from samestep.data.batches import collate, to_device
 from samestep.errors import InputError, SampleError, suggest
 from samestep.optim.ema import copy_for_average
@@ -32,9 +32,9 @@ class OwnTask:
         if not (match := match_weights(job.task, model.weights)).is_exact:
             raise InputError(f"The weights do not fit the task, which must have been changed.{match.leftovers()}")
         vars(job.task).update(step=self._step, _total_steps=self._run.summary.get("total_steps", self._step))
-        _load(job.task, model.weights).to(model.device).eval()
+        load_into(job.task, model.weights).to(model.device).eval()
         if averaged:
-            vars(job.task)["ema"] = _load(copy_for_average(job.task), averaged)
+            vars(job.task)["ema"] = load_into(copy_for_average(job.task), averaged)
         return job
 
     def predictor(self, model: SavedModel, batch_size: Annotated[int, Field(ge=1)] = 1) -> Predictor:
@@ -66,14 +66,6 @@ class OwnTask:
         return Traceable(
             module, inputs, {key: {0: "batch"} for key, x in inputs.items() if x.shape[:1] == (2,)}, ["output"]
         )
-
-
-def _load(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
-    state = module.state_dict(keep_vars=True)  # it carries the modules' versions, without which some refuse to load
-    state.clear()
-    state.update(weights)
-    module.load_state_dict(state)
-    return module
 
 
 class _OwnPredictor(Predictor):

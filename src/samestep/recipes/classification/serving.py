@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 import numpy as np
 import safetensors.torch
@@ -79,12 +79,17 @@ def exports(model: SavedModel, keys: Literal["library", "sagemaker"] = "library"
         }
 
     state = net.state_dict()
-    if keys == "sagemaker":
-        if network.card:
-            raise samestep.InputError(f"keys=sagemaker is for {', '.join(REFERENCES)}, not for '{network.name}'.")
-        for key in [key for key in state if key.startswith("classifier.1.")]:  # the example has no dropout before it
-            state[key.replace(".1.", ".")] = state.pop(key)
-    return Exports(state, traceable, folder)
+    if keys == "library":
+        return Exports(state, traceable, folder)
+    if network.card:
+        raise samestep.InputError(f"keys=sagemaker is for {', '.join(REFERENCES)}, not for '{network.name}'.")
+    for key in [key for key in state if key.startswith("classifier.1.")]:  # the example has no dropout before it
+        state[key.replace(".1.", ".")] = state.pop(key)
+    return Exports(state, _refuse_other_keys, _refuse_other_keys)
+
+
+def _refuse_other_keys() -> NoReturn:
+    raise samestep.InputError("keys=sagemaker is for the formats safetensors and pth. Leave it out.")
 
 
 def _description(network: Network, metadata: dict[str, Any]) -> dict[str, Any]:

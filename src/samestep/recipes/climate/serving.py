@@ -21,9 +21,9 @@ _COLOURS = np.array([(0, 0, 0), (230, 60, 40), (40, 130, 240)], np.uint8)  # by 
 _TINT = 0.55
 
 
-def predictor(model: SavedModel, overlay: bool = True) -> Predictor:
+def predictor(model: SavedModel, overlays: bool = True) -> Predictor:
     layout.require("h5py")
-    return _Masks(_network(model), Scaling.from_metadata(model.metadata), model.device, overlay)
+    return _Masks(_network(model), Scaling.from_metadata(model.metadata), model.device, overlays)
 
 
 def exports(model: SavedModel) -> Exports:
@@ -59,9 +59,9 @@ class _FromStoredFields(nn.Module):
 class _Masks(Predictor):
     writes_files = True
 
-    def __init__(self, net: DeepCam, scaling: Scaling, device: torch.device, overlay: bool) -> None:
+    def __init__(self, net: DeepCam, scaling: Scaling, device: torch.device, overlays: bool) -> None:
         self._net = net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._scaling, self._device, self._with_overlay = scaling, device, overlay
+        self._scaling, self._device, self._with_overlays = scaling, device, overlays
 
     def find(self, folder: Path) -> list[Path]:
         return [path for path in map(Path, layout.files_in(folder)) if path.name != layout.STATS_FILE]
@@ -83,7 +83,7 @@ class _Masks(Predictor):
         mask = Image.fromarray(classes)
         mask.putpalette(_COLOURS.tobytes())
         files = {".png": encoded(mask, "PNG")}
-        if self._with_overlay:
+        if self._with_overlays:
             files[".overlay.jpg"] = encoded(_overlay(fields[..., 0], classes), "JPEG", quality=90, subsampling=0)
         shares = np.bincount(classes.ravel(), minlength=len(layout.CLASSES)) / classes.size
         return Answer(dict(zip(layout.CLASSES, shares.round(6).tolist(), strict=True)), files)
