@@ -17,7 +17,7 @@ from torch.nn.functional import cosine_similarity
 
 import samestep
 from samestep.optim.lars import Lars
-from samestep.recipes.graph.byol.backbone import TimmBackbone
+from samestep.recipes.graph.backbone import TimmBackbone
 from samestep.recipes.graph.byol.data import ProbeImages, TwoViews
 from samestep.recipes.graph.byol.probe import Probe
 from samestep.recipes.graph.recipe import build

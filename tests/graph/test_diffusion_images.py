@@ -14,10 +14,10 @@ from torch.nn import functional
 import samestep
 from harness import real_data
 from samestep.recipes.graph.diffusion.data import Tiles, corrupt, to_bytes
-from samestep.recipes.graph.diffusion.folders import find_photos
 from samestep.recipes.graph.diffusion.predictors import Restorations, Samples
 from samestep.recipes.graph.diffusion.process import Process
 from samestep.recipes.graph.diffusion.unet import UNet
+from samestep.recipes.graph.photos import find_photos
 
 
 def touch(root, names):

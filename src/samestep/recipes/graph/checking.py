@@ -45,11 +45,14 @@ def checked_value(declared: Any, value: Any, key: str) -> Any:
         raise _explained(error, value, key, skip=1) from None
 
 
+def keys_of(model: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
 def checked_model(model: type[Model], values: Mapping[str, Any], key: str) -> Model:
-    fields = [field.alias or name for name, field in model.model_fields.items()]
     for name in values:
-        if name not in fields:
-            raise unknown_key(key, name, fields)
+        if name not in keys_of(model):
+            raise unknown_key(key, name, keys_of(model))
     try:
         return model.model_validate(values)
     except ValidationError as error:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 import samestep
-from samestep.recipes.graph.checking import checked_model, hint
+from samestep.recipes.graph.checking import checked_model, hint, keys_of
 
 Steps = Annotated[StrictInt, Field(ge=0)]
 Period = Annotated[StrictInt, Field(ge=1)]
@@ -87,10 +87,6 @@ class LossEntry(_WriterEntry):
 
 
 Kind = TypeVar("Kind", bound=Entry)
-
-
-def keys_of(model: type[Entry]) -> list[str]:
-    return [field.alias or name for name, field in model.model_fields.items()]
 
 
 def as_mapping(given: Any, key: str) -> dict[str, Any]:

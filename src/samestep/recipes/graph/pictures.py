@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 import samestep
+from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
 from samestep.recipes.graph.parts import Part
-
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Image(Part):
@@ -30,7 +29,7 @@ class Image(Part):
         images = images.unsqueeze(1) if images.dim() == 3 else images[:, : 3 if images.shape[1] >= 3 else 1]
         images = images / 255 if images.dtype == torch.uint8 and self._range == (0, 1) else images.float()
         if self._range == "imagenet":
-            mean, std = (images.new_tensor(values).reshape(3, 1, 1) for values in (_IMAGENET_MEAN, _IMAGENET_STD))
+            mean, std = (images.new_tensor(values).reshape(3, 1, 1) for values in (IMAGENET_MEAN, IMAGENET_STD))
             return images * std + mean
         low, high = images.nan_to_num(0, 0, 0).aminmax() if self._range == "auto" else self._range
         return (images - low) / (high - low)  # type: ignore[operator]

@@ -9,13 +9,16 @@ from torch import nn
 import samestep
 from samestep.recipes.graph import entries
 from samestep.recipes.graph.blueprint import Blueprint, read_blueprint
-from samestep.recipes.graph.checking import checked_model, hint
+from samestep.recipes.graph.checking import checked_model, hint, keys_of
 from samestep.recipes.graph.entries import InjectorEntry, LossEntry, NetworkEntry, PhaseEntry, ReaderEntry
 from samestep.recipes.graph.wiring import Inputs, Outputs, read_inputs, read_outputs
 
 _ENTRIES: dict[str, type[ReaderEntry]] = {"injectors": InjectorEntry, "losses": LossEntry}
 # The log and the engine use these beside the losses' names.
-_NOT_FOR_LOSSES = ("loss", "weight", "outputs", "sums", "gather", "lr", "grad_norm", "loss_scale", "step", "split")
+_NOT_FOR_LOSSES = (
+    *("loss", "weight", "outputs", "sums", "gather"),
+    *("lr", "grad_norm", "loss_scale", "step", "split", "samples", "samples_seen"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +106,7 @@ def read_networks(given_networks: Mapping[str, Any] | None) -> dict[str, Network
     for name, given in listed.items():
         key = f"options.networks.{name}"
         entry, rest = entries.split(NetworkEntry, given, key)
-        blueprint = read_blueprint("networks", rest, key, listed, own_keys=entries.keys_of(NetworkEntry))
+        blueprint = read_blueprint("networks", rest, key, listed, own_keys=keys_of(NetworkEntry))
         networks[name] = NetworkPlan(blueprint, entry, isinstance(rest["type"], nn.Module))
     return networks
 
@@ -137,10 +140,10 @@ def _read_nodes(kind: str, listed: Mapping[str, Any] | None, under: str, network
     model, nodes = _ENTRIES.get(kind, ReaderEntry), []
     for name, given in entries.present(listed, under).items():
         key = f"{under}.{name}"
-        if kind == "losses" and name in (*_NOT_FOR_LOSSES, "samples", "samples_seen"):
+        if kind == "losses" and name in _NOT_FOR_LOSSES:
             raise samestep.InputError("the log uses this name itself. Choose another.", key=key)
         entry, rest = entries.split(model, given, key)
-        blueprint = read_blueprint(kind, rest, key, networks, own_keys=entries.keys_of(model))
+        blueprint = read_blueprint(kind, rest, key, networks, own_keys=keys_of(model))
         wanted = name if kind == "pictures" and entry.inputs is None else entry.inputs
         inputs = read_inputs(wanted, blueprint.state_parameters(), f"'{blueprint.type_name}'", key)
         declared = getattr(blueprint.factory, "out", ()) if kind in _ENTRIES else ()

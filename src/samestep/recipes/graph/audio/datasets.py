@@ -1,18 +1,18 @@
 """Data sets of audio clips: a folder of files, or a list with transcripts."""
 
-import hashlib
 import logging
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 import samestep
 from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.graph.audio import listing
 from samestep.recipes.graph.audio.files import AUDIO_EXTENSIONS, Channels, libraries, list_audio, read_audio, read_span
+from samestep.recipes.graph.hold_out import Share, count_held_out, lot
 from samestep.recipes.graph.parts import Dataset
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class AudioFolder(Dataset):
         crop: PositiveInt | None = None,
         max_seconds: PositiveFloat | None = None,
         exclude_file: Path | None = None,
-        val_share: Annotated[float, Field(gt=0, lt=1)] = 0.1,
+        val_share: Share = 0.1,
     ) -> None:
         libraries()
         self.training, self.sample_rate, self.channels, self.crop = training, sample_rate, channels, crop
@@ -90,24 +90,20 @@ class AudioFolder(Dataset):
         return stretches
 
     def _own_part(self, stretches: list[_Stretch], val_share: float) -> list[_Stretch]:
-        """Whole files are held out. Names decide, so neither a seed, a move nor a few new files reshuffle them."""
+        """Whole files are held out, unless there is only one."""
         if len(stretches) == 1:
             file, _, stop = stretches[0]
             cut = round(stop * (1 - val_share))
             own = [_Stretch(file, 0, cut) if self.training else _Stretch(file, cut, stop)]
             what = f"the last {val_share:.0%} of the only file is"
         else:
-            count = min(max(round(val_share * len(stretches)), 1), len(stretches) - 1)
-            held = set(sorted(stretches, key=self._lot)[:count])
+            count = count_held_out(len(stretches), val_share)
+            held = set(sorted(stretches, key=lambda stretch: lot(listing.name_in(self.root, stretch.file)))[:count])
             own = [stretch for stretch in stretches if (stretch in held) != self.training]
             what = f"{count} of the {len(stretches)} files are"
         if not self.training:
             logger.info("There is no options.val_data, so %s held out (options.dataset.val_share).", what)
         return own
-
-    def _lot(self, stretch: _Stretch) -> bytes:
-        name = listing.name_in(self.root, stretch.file)
-        return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
 
     def __len__(self) -> int:
         return int(self.ends[-1])

@@ -2,7 +2,7 @@
 
 PARTS = {
     "networks": {
-        "timm_backbone": "samestep.recipes.graph.byol.backbone:TimmBackbone",
+        "timm_backbone": "samestep.recipes.graph.backbone:TimmBackbone",
         "byol": "samestep.recipes.graph.byol.network:Byol",
     },
     "losses": {"byol": "samestep.recipes.graph.byol.network:byol_loss"},

@@ -15,8 +15,9 @@ from torch import Tensor
 from torchvision.transforms import functional
 
 from samestep.recipes.common.folders import normal_name
-from samestep.recipes.graph.diffusion.folders import Photos, Share, find_photos, read_pixels
+from samestep.recipes.graph.hold_out import Share
 from samestep.recipes.graph.parts import Dataset
+from samestep.recipes.graph.photos import Photos, find_photos, read_pixels
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 import samestep
-from samestep.recipes.graph.diffusion.folders import Share, find_photos, read_pixels
+from samestep.recipes.graph.hold_out import Share
 from samestep.recipes.graph.parts import Dataset
+from samestep.recipes.graph.photos import find_photos, read_pixels
 
 
 def to_signed(pixels: np.ndarray | Image.Image) -> Tensor:

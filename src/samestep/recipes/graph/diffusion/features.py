@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import samestep
+from samestep.recipes.graph.backbone import TimmBackbone
 
 _STANDARD_INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 _STANDARD_INCEPTION_FILE = "pt_inception-2015-12-05-6726825d.pth"
@@ -63,10 +64,8 @@ class Inception(nn.Module):
         return self.net(functional.interpolate(images, (299, 299), mode="bilinear") * 2 - 1)
 
 
-class TimmFeatures(nn.Module):
+class PooledFeatures(nn.Module):
     def __init__(self, model: str, weights: Path | None) -> None:
-        from samestep.recipes.graph.byol.backbone import TimmBackbone
-
         super().__init__()
         try:
             self.backbone = TimmBackbone(model, pretrained=weights is None)

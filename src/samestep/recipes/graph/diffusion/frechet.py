@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.graph.diffusion.features import Inception, RandomFeatures, TimmFeatures
+from samestep.recipes.graph.diffusion.features import Inception, PooledFeatures, RandomFeatures
 from samestep.recipes.graph.parts import Evaluator
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def _feature_network(name: str, weights: Path | None) -> nn.Module:
     if name == "inception":
         return Inception(weights)
     if name != "random":
-        return TimmFeatures(name, weights)
+        return PooledFeatures(name, weights)
     if weights is not None:
         raise samestep.InputError("random features take none. Set 'features' to the file's network.", key="weights")
     return RandomFeatures()

@@ -1,6 +1,5 @@
 """`samestep predict` for a diffusion: new images, or restorations of small and damaged ones."""
 
-import io
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from PIL import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,6 +16,7 @@ from samestep.recipes.common.images import list_images, open_rgb
 from samestep.recipes.common.serving import Answer, Predictor
 from samestep.recipes.graph.diffusion.data import to_bytes, to_signed
 from samestep.recipes.graph.diffusion.process import Denoiser, Method, Process, Sampling, Start, conditioned
+from samestep.recipes.graph.photos import as_answer
 
 Strength = Annotated[float, Field(ge=0, le=1)]
 
@@ -149,5 +148,4 @@ def _noise_source(seeds: list[tuple[int, int]], height: int, width: int, device:
 
 
 def _as_answer(image: Tensor) -> Answer:
-    Image.fromarray(to_bytes(image).permute(1, 2, 0).cpu().numpy()).save(stream := io.BytesIO(), "PNG")
-    return Answer({"width": image.shape[2], "height": image.shape[1]}, {".png": stream.getvalue()})
+    return as_answer(to_bytes(image).permute(1, 2, 0).cpu().numpy())

@@ -12,9 +12,10 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt
 
 import samestep
 from samestep.recipes.common.folders import normal_name
-from samestep.recipes.common.images import list_images, open_rgb
-from samestep.recipes.graph.diffusion.folders import Share, find_photos
+from samestep.recipes.common.images import cached_rgb, list_images
+from samestep.recipes.graph.hold_out import Share
 from samestep.recipes.graph.parts import Dataset
+from samestep.recipes.graph.photos import find_photos
 from samestep.recipes.graph.super_resolution.bicubic import Pixels, resize
 
 
@@ -74,7 +75,7 @@ class ImagePairs(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         number = range(len(self))[index] % len(self.large)
         if self.small is None:
-            hq = self._cut(_read(str(self.large[number])))
+            hq = self._cut(cached_rgb(str(self.large[number])))
             lq = resize(self._blurred(hq, 1 / self.scale), hq.shape[0] // self.scale, hq.shape[1] // self.scale)
         else:
             hq, lq = self._cut_pair(self.large[number], self.small[number])
@@ -98,7 +99,7 @@ class ImagePairs(Dataset):
         return np.asarray(Image.fromarray(window).resize((self.crop, self.crop), Image.Resampling.LANCZOS))
 
     def _cut_pair(self, large: Path, small: Path) -> tuple[Pixels, Pixels]:
-        hq, lq, scale = _read(str(large)), _read(str(small)), self.scale
+        hq, lq, scale = cached_rgb(str(large)), cached_rgb(str(small)), self.scale
         height, width = hq.shape[0] // scale, hq.shape[1] // scale
         if lq.shape[:2] != (height, width):
             raise samestep.SampleError(
@@ -127,11 +128,6 @@ class ImagePairs(Dataset):
             Image.fromarray(image).save(file, "JPEG", quality=random.randint(*self.jpeg))
             image = np.asarray(Image.open(file))
         return image
-
-
-@samestep.cached
-def _read(path: str) -> Pixels:
-    return np.asarray(open_rgb(path))
 
 
 def _at_least(image: Pixels, side: int) -> Pixels:

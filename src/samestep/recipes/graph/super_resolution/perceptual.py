@@ -1,7 +1,6 @@
 """The perceptual loss, and the pretrained networks whose features it compares."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,10 +10,11 @@ from torch.nn import functional as F
 
 import samestep
 from samestep.recipes.common import downloads
+from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
+from samestep.recipes.graph import timm_models
 from samestep.recipes.graph.losses import pix
 from samestep.recipes.graph.parts import Loss, Network
 
-_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _VGG19_URL = "https://download.pytorch.org/models/vgg19-dcbb9e9d.pth"
 _VGG19_STAGES = ((2, 64), (2, 128), (4, 256), (4, 512), (4, 512))
 
@@ -59,7 +59,7 @@ class Vgg19Features(_Features):
             raise samestep.InputError(text, key="layers")
         self._taps = {list(known).index(name) for name in layers}
         self.features = nn.Sequential(*list(known.values())[: max(self._taps) + 1])
-        self._expect(*_IMAGENET)
+        self._expect(IMAGENET_MEAN, IMAGENET_STD)
         if pretrained:
             self.load_state_dict(self.import_weights(samestep.load_weights(downloads.from_url(_VGG19_URL))))
 
@@ -96,24 +96,10 @@ class TimmFeatures(_Features):
     def __init__(
         self, model: str, stages: Annotated[Sequence[int], Field(min_length=1)] = (-1,), pretrained: bool = True
     ) -> None:
-        import timm  # slow to import
-
         super().__init__()
-        name = model.removeprefix("timm/")
-        try:
-            card = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
-        except (RuntimeError, ValueError) as error:
-            raise samestep.InputError(f"timm has no '{name}': {error}", key="model") from None
-        # Through timm's own loading, which knows each model's older keys.
-        source = {"state_dict": samestep.load_weights(_published(card, name))} if pretrained else None
-        try:
-            self.net = timm.create_model(
-                name, pretrained, pretrained_cfg_overlay=source, features_only=True, out_indices=tuple(stages)
-            )
-        except (RuntimeError, AssertionError, IndexError) as error:
-            raise samestep.InputError(f"timm gives no stages {list(stages)} of '{name}': {error}") from None
-        for module in self.net.modules():  # it would keep the whole file alive
-            getattr(module, "pretrained_cfg", {}).pop("state_dict", None)
+        model = model.removeprefix("timm/")
+        card = timm_models.card_of(model)
+        self.net = timm_models.create(model, pretrained, features_only=True, out_indices=tuple(stages))
         self._size = card.input_size[1:] if card.fixed_input_size else None
         self._expect(card.mean, card.std)
 
@@ -130,11 +116,3 @@ class TimmFeatures(_Features):
 
         own = {plain(key): key for key in self.state_dict()}
         return {own[plain(key)]: value for key, value in weights.items() if plain(key) in own}
-
-
-def _published(card: Any, name: str) -> Path:
-    if card.hf_hub_id:
-        return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
-    if card.url:
-        return downloads.from_url(card.url)
-    raise samestep.InputError(f"timm has no weights for '{name}'. Name a file as `weights`.", key="pretrained")

@@ -1,18 +1,17 @@
 """Enlarging image files tile by tile, so that the network's memory does not grow with the image."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import torch
-from PIL import Image
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 from samestep.recipes.common.images import list_images, open_rgb
 from samestep.recipes.common.serving import Answer, Predictor
+from samestep.recipes.graph.photos import as_answer
 from samestep.recipes.graph.super_resolution.bicubic import Pixels
 
 _FADE = 8
@@ -37,7 +36,7 @@ class Upscale(Predictor):
         return np.array(open_rgb(path))
 
     def answer(self, samples: Sequence[Pixels]) -> Sequence[Answer]:
-        return [_as_answer(self.enlarge(image)) for image in samples]
+        return [as_answer(self.enlarge(image)) for image in samples]
 
     def enlarge(self, image: Pixels) -> Pixels:
         def network(tile: Tensor) -> Tensor:
@@ -64,9 +63,3 @@ class Upscale(Predictor):
                 piece.narrow(dim, 0, size).lerp_(overhang, 1 - share)
             piece, overhang = piece.tensor_split([self.tile * scale], dim)
             yield piece
-
-
-def _as_answer(pixels: Pixels) -> Answer:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG", compress_level=3)
-    return Answer({"width": pixels.shape[1], "height": pixels.shape[0]}, {".png": file.getvalue()})

@@ -1,23 +1,21 @@
-"""A folder of photos as a training and a validation set, for the diffusion's and BYOL's data."""
+"""A folder of photos as a training and a validation set, and an image as a prediction."""
 
-import hashlib
+import io
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
 
 import samestep
 from samestep.recipes.common.folders import is_folder, normal_name, visible_entries
 from samestep.recipes.common.images import IMAGE_EXTENSIONS, list_images, open_rgb
+from samestep.recipes.common.serving import Answer
+from samestep.recipes.graph.hold_out import count_held_out, lot
 
 logger = logging.getLogger(__name__)
-
-Share = Annotated[float, Field(gt=0, lt=1)]
 
 _TRAIN_NAMES = ("train", "training")
 _VAL_NAMES = ("val", "valid", "validation")
@@ -44,7 +42,7 @@ def find_photos(data: Path, training: bool, hold_out: bool, val_share: float) ->
         raise samestep.InputError(
             f"{train} has one image, so none can be held out. Add images, or give options.val_data.", key="data"
         )
-    count = min(max(round(val_share * total), 1), total - 1)
+    count = count_held_out(total, val_share)
     if not training:
         logger.info("There is no validation folder, so %d of the %d images are held out.", count, total)
     return Photos(train, photos.files[count:] if training else photos.files[:count])
@@ -65,12 +63,7 @@ def _listed(root: Path, leave_out: Path | None = None) -> Photos:
     if not files:
         raise samestep.InputError(f"{root} has no images ({' '.join(IMAGE_EXTENSIONS)}).", key="data")
     skip = len(root.parts)
-
-    def lot(file: Path) -> bytes:
-        name = normal_name("/".join(file.parts[skip:]))
-        return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
-
-    return Photos(root, sorted(files, key=lot))
+    return Photos(root, sorted(files, key=lambda file: lot(normal_name("/".join(file.parts[skip:])))))
 
 
 @samestep.cached
@@ -82,3 +75,8 @@ def read_pixels(path: str, least_side: int, most_side: int | None) -> np.ndarray
         width, height = (round(side * wanted / shorter) for side in image.size)
         image = image.resize((width, height), Image.Resampling.BICUBIC)
     return np.array(image)
+
+
+def as_answer(pixels: np.ndarray) -> Answer:
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=3)
+    return Answer({"width": pixels.shape[1], "height": pixels.shape[0]}, {".png": file.getvalue()})

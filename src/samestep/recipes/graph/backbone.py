@@ -1,15 +1,14 @@
 """Any timm network as a function from images to one vector each."""
 
-import difflib
 from typing import Any
 
-import timm
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.serving import Traceable
+from samestep.recipes.graph import timm_models
 from samestep.recipes.graph.parts import Network
 
 
@@ -36,9 +35,10 @@ class TimmBackbone(Network):
     ) -> None:
         super().__init__()
         model = model.removeprefix("timm/")
-        card = _card_of(model)
+        card = timm_models.card_of(model)
         self.size, self._has_fixed_size, self._layer = size or card.input_size[-1], card.fixed_input_size, layer
-        self.net = _create(model, pretrained, {"img_size": self.size} if card.fixed_input_size else {})
+        fixed = {"img_size": self.size} if card.fixed_input_size else {}
+        self.net = timm_models.create(model, pretrained, num_classes=0, **fixed)
         if layer is not None and layer not in dict(self.net.named_modules()):
             children = ", ".join(name for name, _ in self.net.named_children())
             raise samestep.InputError(f"{model} has no layer '{layer}'. At its top it has {children}.", key="layer")
@@ -53,7 +53,8 @@ class TimmBackbone(Network):
             with torch.set_grad_enabled(self._layer is not None):
                 vectors = self(torch.zeros(1, 3, self.size, self.size))
         except (RuntimeError, AssertionError) as error:
-            raise samestep.InputError(f"{model} cannot take {self.size} px: {_brief(error)}", key="size") from None
+            text = f"{model} cannot take {self.size} px: {timm_models.in_one_line(error)}"
+            raise samestep.InputError(text, key="size") from None
         self.train()
         if vectors.requires_grad:
             trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -94,26 +95,3 @@ class TimmBackbone(Network):
         axes = {0: "batch"} if self._has_fixed_size else {0: "batch", 2: "height", 3: "width"}
         side = self.size if self._has_fixed_size else max(self.size, 64)  # a map of 1×1 would fix the size
         return Traceable(self, {"images": torch.zeros(2, 3, side, side)}, {"images": axes}, ["embeddings"])
-
-
-def _card_of(model: str) -> Any:
-    try:
-        if timm.is_model(model):
-            return timm.models.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
-    except (RuntimeError, ValueError):  # an unknown tag, or a path
-        pass
-    nearest = difflib.get_close_matches(model.lower(), [*timm.list_models(), *timm.list_pretrained()], n=1)
-    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    raise samestep.InputError(f"timm has no network '{model}'.{hint}", key="model")
-
-
-def _create(model: str, pretrained: bool, arguments: dict[str, Any]) -> Any:
-    try:
-        return timm.create_model(model, pretrained=pretrained, num_classes=0, **arguments)
-    except Exception as error:  # a download's kinds depend on the HTTP library of the hub's client
-        advice = " Without a network, name a file of its weights under 'weights'." if pretrained else ""
-        raise samestep.InputError(f"timm cannot make '{model}': {_brief(error)}{advice}", key="model") from None
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

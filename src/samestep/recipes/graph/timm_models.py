@@ -1,0 +1,51 @@
+"""Making a timm model, with or without its published weights. timm is slow to import, so it is imported on use."""
+
+import difflib
+from pathlib import Path
+from typing import Any
+
+import samestep
+from samestep.recipes.common import downloads
+
+
+def card_of(model: str) -> Any:
+    """What timm knows of a model: its input's size and scaling, and where its weights are."""
+    import timm
+
+    try:
+        if timm.is_model(model):
+            return timm.models.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
+    except (RuntimeError, ValueError):  # an unknown tag, or a path
+        pass
+    nearest = difflib.get_close_matches(model.lower(), [*timm.list_models(), *timm.list_pretrained()], n=1)
+    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
+    raise samestep.InputError(f"timm has no network '{model}'.{hint}", key="model")
+
+
+def create(model: str, pretrained: bool, **arguments: Any) -> Any:
+    import timm
+
+    # Through timm's own loading, which knows each model's older keys.
+    source = {"state_dict": samestep.load_weights(_published(model))} if pretrained else None
+    try:
+        network = timm.create_model(model, pretrained, pretrained_cfg_overlay=source, **arguments)
+    except (RuntimeError, AssertionError, LookupError, ValueError, TypeError) as error:
+        wanted = ", ".join(f"{name}={value}" for name, value in arguments.items())
+        text = f"timm cannot make '{model}' with {wanted}: {in_one_line(error)}"
+        raise samestep.InputError(text, key="model") from None
+    for module in network.modules():  # it would keep the whole file alive
+        getattr(module, "pretrained_cfg", {}).pop("state_dict", None)
+    return network
+
+
+def _published(model: str) -> Path:
+    card = card_of(model)
+    if card.hf_hub_id:
+        return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
+    if card.url:
+        return downloads.from_url(card.url)
+    raise samestep.InputError(f"timm has no weights for '{model}'. Name a file as `weights`.", key="pretrained")
+
+
+def in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]
