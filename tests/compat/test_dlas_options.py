@@ -204,7 +204,7 @@ HONOURED = [
     ({"networks.disc.trainable": False}, {"options.networks.disc.frozen": True}),
     ({"steps.disc": None}, {"options.networks.disc.frozen": True, "optimizer.lr": 2e-4}),
     (
-        {"networks.gen": {"which_model": "/nets.py:Mine", "kwargs": {"depth": 2}}},
+        {"networks.gen": {"which_model": "/nets.py:Mine", "kwargs": {"depth": 2}}, "checkpointing_enabled": False},
         {"options.networks.gen": {"type": "/nets.py:Mine", "depth": 2}},
     ),
     ({f"{GEN}.clip_grad_eps": 4}, {"phases.gen.optimizer.clip_norm": 4, "phases.disc.optimizer.clip_norm": None}),
@@ -223,6 +223,7 @@ HONOURED = [
         {f"{GEN}.injectors.upscale.{key}": value for key, value in (("train", True), ("no_grad", True))},
         {f"{OURS}.injectors.upscale.{key}": value for key, value in (("only", "train"), ("grad", False))},
     ),
+    ({f"{GEN}.optimizer_params.every": 2, f"{GEN}.losses.pix.every": 3}, {f"{OURS}.losses.pix.every": 6}),
     ({f"{GEN}.injectors.upscale.every": 2}, {f"{OURS}.injectors.upscale.every": 2}),
     ({f"{GEN}.injectors.upscale.eval": True}, {f"{OURS}.injectors.upscale.only": "eval"}),
     ({f"{GEN}.injectors.upscale.no_accum": True, "train.mega_batch_factor": 1}, {"micro_batch_size": 4}),
@@ -278,6 +279,18 @@ def test_each_key_that_changes_nothing_gets_one_warning(translated):
     translation = translated(changes, "--launcher", "pytorch", "--local_rank", "0")
     assert sorted(text.split()[0] for text in translation.warnings) == sorted([*changes, "--launcher", "--local_rank"])
     assert translation.config == translated().config
+
+
+def test_a_key_that_these_parts_cannot_use_gets_a_warning(translated):
+    warnings = translated(BYOL | {"eval.output_state": "loss"}).warnings
+    assert [text.split()[0] for text in warnings] == ["eval.output_state", "checkpointing_enabled"]
+
+
+def test_a_step_called_evaluation_is_kept(translated):
+    whole = {"type": "generator", "generator": "gen", "in": "lq", "out": "sr"}
+    changes = {"steps.gen": None, "steps.evaluation": BASE["steps"]["gen"], "eval.injectors.whole": whole}
+    phases = translated(changes).config["options"]["phases"]
+    assert phases["evaluation"]["trains"] == ["gen"] and list(phases["evaluation_"]["injectors"]) == ["whole"]
 
 
 def test_what_the_script_got_wrong_is_done_as_meant_with_a_warning(translated):

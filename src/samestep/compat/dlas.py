@@ -137,3 +137,5 @@ def _finish_networks(file: Section, config: dict[str, Any]) -> None:
             options |= {"predict": {"type": "upscale", "network": name}} if kind == "rrdb" else {}
         elif name in file.section("networks"):  # the script gives it no optimiser
             network |= {"frozen": True, "after": None}
+    if recomputes and not config.get("activation_checkpointing"):
+        file.warn("checkpointing_enabled", "has no effect on these networks: use --set activation_checkpointing=[...].")

@@ -1,5 +1,6 @@
 """DL-Art-School's steps and their losses."""
 
+import math
 from collections.abc import Callable
 
 from samestep.compat.dlas_file import NEEDED, Section
@@ -43,7 +44,7 @@ def read_step(given: Section, graph: Graph) -> Entry:
 
 
 def _within(entry: Entry, window: Entry) -> Entry:
-    for key, narrower in (("after", max), ("before", min), ("every", max)):
+    for key, narrower in (("after", max), ("before", min), ("every", math.lcm)):
         if key in window:
             entry[key] = narrower(window[key], entry.get(key, window[key]))
     return entry

@@ -21,6 +21,8 @@ def read_evaluation(file: Section, graph: Graph, config: dict[str, Any], scale: 
     if output and val is not None and val.entry["type"] == "image_pairs":
         evaluators["scores"] = {"type": "psnr_ssim", "in": [output[0], "hq"], "border": val.entry["scale"]}
         config["eval"] |= {"monitor": "psnr", "mode": "max"}
+    elif output:
+        given.warn("output_state", "has no effect: it is scored only on a validation set of images in [0, 1].")
     for name, evaluator in given.section("evaluators").sections():
         if evaluator.choose("type", {"sr_diffusion_fid": True}, "evaluator"):
             evaluator.skip("for")
@@ -32,7 +34,10 @@ def read_evaluation(file: Section, graph: Graph, config: dict[str, Any], scale: 
             injectors[name] = read_sampler(sampler, graph) | {"out": f"{name}_sample"}
             evaluators[name] = {"type": "frechet", "features": "resnet18.a1_in1k", "in": ["hq", f"{name}_sample"]}
     if injectors:
-        options["phases"]["evaluation"] = {"injectors": {n: entry | {"only": "eval"} for n, entry in injectors.items()}}
+        phase = "evaluation"
+        while phase in options["phases"]:
+            phase += "_"
+        options["phases"][phase] = {"injectors": {n: entry | {"only": "eval"} for n, entry in injectors.items()}}
     if val is not None:
         # Every key is stated, or the validation set would inherit the training set's.
         unset = dict.fromkeys(options["dataset"] if options["dataset"].get("type") == val.entry["type"] else ())
