@@ -37,6 +37,7 @@ FAULTS = [
     ({PIXEL: [1]}, PIXEL, "expected a mapping"),
     ({"networks.critic.type": "absent.py:Net"}, "networks.critic.type", "no file absent.py"),
     ({"networks.critic.type": "no_such_package.nets:Net"}, "networks.critic.type", "no module"),
+    ({"networks.critic.type": "./nets:Net"}, "networks.critic.type", "A file is written ./nets.py"),
     ({"networks.critic.type": "@mpl"}, "networks.critic.type", "Did you mean 'mlp'"),
     ({"networks.critic": {"type": lambda: 3}}, "networks.critic.type", "torch.nn.Module"),
     ({"networks.critic": {"type": "@Headed"}}, "networks.critic", "needs the key 'body'"),
@@ -73,6 +74,10 @@ FAULTS = [
     ({"networks.ema": {"type": "@mlp", "frozen": True}}, "networks.ema", "Choose another"),
     ({"phases.critic.losses.lr": {"type": "direct", "in": "x"}}, "phases.critic.losses.lr", "Choose another"),
     ({"phases.critic.injectors.z": {"type": nn.PReLU, "in": "x"}}, "phases.critic.injectors.z", "no optimiser"),
+    ({"phases.critic.losses.gan.weight": 0}, "phases.critic", "never update 'critic'"),
+    ({"phases.critic.before": 5, "networks.critic.after": 6}, "phases.critic", "never update 'critic'"),
+    ({"phases.generator.after": 9, "phases.critic.after": 9, f"{PIXEL}.before": 8}, PIXEL, "active at no step"),
+    ({f"{PIXEL}.only": "eval", "evaluators.scores": "@Worst"}, f"{PIXEL}.only", "val_losses: true"),
     ({"phases": {}}, "phases", "needs a phase"),
 ]
 
@@ -87,6 +92,13 @@ def test_a_fault_is_named_with_its_key(toy_job, changes, key, text):
 def test_no_network_is_built_before_the_names_are_checked(toy_job):
     with pytest.raises(samestep.InputError, match="nothing has produced"):
         toy_job({"networks.critic": {"type": lambda: pytest.fail("built")}, f"{PIXEL}.in": ["fak", "y"]})
+
+
+def test_pictures_that_would_never_be_drawn_get_a_warning(toy_job, caplog):
+    toy_job({"pictures.fake": "histogram", "pictures_every": 5})
+    assert not caplog.text
+    toy_job({"pictures.fake": "histogram"})
+    assert "no picture is drawn" in caplog.text
 
 
 def test_a_variable_reaches_every_use(toy_job):

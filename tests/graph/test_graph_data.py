@@ -50,6 +50,8 @@ def test_tuples_are_named_by_out(toy_job):
     ("options", "expected"),
     [
         ({}, [("a", True, False, 1)]),
+        ({"val_dataset": {"data": "b"}}, [("a", True, False, 1), ("b", False, False, 1)]),
+        ({"data": None, "dataset.data": "a", "val_dataset": {}}, [("a", True, True, 1), ("a", False, True, 1)]),
         ({"val_dataset": {"crop": 2}}, [("a", True, True, 1), ("a", False, True, 2)]),
         (
             {"val_data": {"one": Path("b"), "two": Path("c")}},
@@ -69,6 +71,12 @@ def test_each_set_is_told_its_folder_and_role(toy_gan, options, expected):
     assert made == expected
     with pytest.raises(samestep.InputError, match=r"give options\.data=FOLDER"):
         build(**toy_gan({"dataset": {"type": folder, "crop": 1}}))
+
+
+def test_two_sets_from_one_folder_must_agree_on_the_cut(toy_gan):
+    options = toy_gan({"dataset": {"type": "image_pairs"}, "val_dataset": {"val_share": 0.5}, "data": Path("a")})
+    with pytest.raises(samestep.InputError, match=r"val_dataset\.val_share: .* holds out 0\.05 .* takes 0\.5"):
+        build(**options)
 
 
 def test_each_set_keeps_its_own_collate_and_a_bad_first_sample_is_passed_over(toy_job):

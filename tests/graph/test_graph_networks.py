@@ -68,6 +68,26 @@ def test_each_network_loads_its_own_weights(toy_job, toy_trainer, tmp_path):
         toy_trainer(toy_job(changes), "new").fit()
 
 
+def test_a_file_whose_keys_begin_with_the_networks_name_is_read_either_way(toy_job, tmp_path):
+    class Renaming(Network):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.layer(x)
+
+        def import_weights(self, weights):
+            return {key.replace("generator.0", "layer"): value for key, value in weights.items()}
+
+    stored = nn.Linear(4, 4).state_dict()
+    for prefix in ("generator.0", "generator.layer"):  # a public layout, and another run
+        torch.save({f"{prefix}.{key}": value for key, value in stored.items()}, tmp_path / "net.pth")
+        job = toy_job({"networks.generator": {"type": Renaming, "weights": tmp_path / "net.pth"}})
+        job.initialize()
+        assert same(job.task.generator.layer, stored)
+
+
 def test_weights_that_do_not_fit_are_refused_unless_asked_for(toy_job, tmp_path):
     stored = toy_job().task.generator.state_dict()
     torch.save(stored, file := tmp_path / "generator.pth")
@@ -123,6 +143,13 @@ class Scaled(Predictor):
         self.network, self.times = network, times
 
 
+def test_export_passes_over_a_network_without_weights(toy_gan, toy_job):
+    options = toy_gan()
+    options["networks"] = {"squash": "torch.nn:Tanh", **options["networks"]}
+    task = toy_job().task
+    assert same(task.generator, serving.exports(SavedModel(options, {}, task.state_dict(), "cpu")).state_dict)
+
+
 def test_serving_builds_only_what_it_needs_and_downloads_nothing(toy_gan, toy_job):
     changes = {"networks.generator": Downloading, "predict": {"type": Scaled, "network": "generator", "times": 2}}
     task = toy_job(changes).task
@@ -138,6 +165,7 @@ def test_serving_builds_only_what_it_needs_and_downloads_nothing(toy_gan, toy_jo
         (lambda: serving.exports(model, "critik"), "Did you mean 'critic'"),
         (lambda: serving.exports(model, "critic", layout="old"), "one layout"),
         (lambda: serving.exports(model, "critic").traceable(), "example="),
+        (lambda: serving.exports(model, "critic", example=[1, 5]).traceable(), "cannot take the shape"),
         (lambda: serving.predictor(SavedModel(toy_gan(), {}, {}, model.device)), "no options.predict"),
     ]:
         with pytest.raises(samestep.InputError, match=text):

@@ -185,6 +185,19 @@ def test_a_loss_adds_state_and_weighs_its_batch(toy_job, toy_trainer, tmp_path):
     assert summary["val"]["count"] == len(errors)
 
 
+def test_cross_entropy_is_the_mean_over_the_labels_however_padding_falls(toy_job, toy_trainer, tmp_path):
+    x, labels = torch.randn(6, 4, generator=torch.manual_seed(0)), torch.tensor([-100, 2, -100, -100, 0, 3])
+    samples = [{"x": x[index], "y": labels[index]} for index in range(6)]
+    changes = {"dataset": lambda: samples, "networks.critic": None, "phases.critic": None}
+    job = toy_job({**changes, "phases.generator.losses": {"guess": {"type": "cross_entropy", "in": ["fake", "y"]}}})
+    plain = copy.deepcopy(job.task.generator)
+    toy_trainer(job, steps=1, micro_batch_size=1).fit()
+    (expected := nn.functional.cross_entropy(plain(x), labels)).backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    torch.testing.assert_close(job.task.generator.state_dict(), plain.state_dict())
+    assert train_lines(tmp_path)[0]["guess"] == pytest.approx(expected.item())
+
+
 def test_evaluation_runs_what_is_read_in_evaluation_mode_and_leaves_the_modes(toy_job, toy_trainer):
     unread = Witness()
     job = toy_job(

@@ -168,6 +168,12 @@ def test_tiles_equal_the_whole_when_the_margin_covers_what_the_network_sees(heig
     assert answer.record == {"width": 3 * width, "height": 3 * height} and max(seen) <= tile + 8 + 6
 
 
+@pytest.mark.parametrize("network", [nn.Flatten(), nn.Upsample(scale_factor=1.5), nn.Conv2d(3, 3, 3)])
+def test_a_network_that_does_not_enlarge_is_refused(network):
+    with pytest.raises(samestep.InputError, match="by a whole factor"):
+        Upscale(network).enlarge(noise(6, 6, 3))
+
+
 def test_tiles_that_disagree_leave_no_seam():
     class Mean(nn.Module):
         def forward(self, tile):

@@ -1,6 +1,7 @@
 """The presets, trained as a user would."""
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -9,9 +10,10 @@ from PIL import Image
 from torch.nn import functional as F
 
 import samestep
-from harness import Run, assert_same_bits
+from harness import Command, Run, assert_same_bits
 from samestep.config import presets, yaml_text
 from samestep.recipes.graph.recipe import build
+from samestep.recipes.graph.super_resolution.rrdb import LightRRDB
 
 NO_DOWNLOAD = "options.networks.features.pretrained=false"
 GENERATOR = "options.phases.generator"
@@ -37,6 +39,10 @@ EVERYTHING = [
 ]
 
 
+def options_of(preset):
+    return yaml_text.parse(presets.find_preset(preset).read_text(), preset)[0]["options"]
+
+
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     folder, generator = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
@@ -58,6 +64,20 @@ def test_the_first_stage_learns_and_draws(first_stage):
     assert list((first_stage.out / "images" / "sr").glob("*.png"))
 
 
+def test_eval_repeats_the_log_and_the_exported_network_gives_the_predicted_image(first_stage, photos, tmp_path):
+    output = Command(["eval", first_stage.out], tmp_path).expect(0).output
+    assert {"split": "val", **json.loads(output[output.index("{") :])} == first_stage.metrics("val")[-1]
+    Command(["predict", first_stage.out, photos / "1.png", "tile=32", "--out", "large"], tmp_path).expect(0)
+    Command(["export", first_stage.out, "--out", "net.pth"], tmp_path).expect(0)
+    keys = options_of("super-resolution/small")["networks"]["generator"]
+    network = LightRRDB(keys["width"], keys["growth"], keys["blocks"])
+    network.load_state_dict(torch.load(tmp_path / "net.pth", weights_only=True))
+    small, large = (np.array(Image.open(folder / "1.png").convert("RGB")) for folder in (photos, tmp_path / "large"))
+    with torch.no_grad():
+        whole = network(torch.from_numpy(small).permute(2, 0, 1)[None] / 255)[0].permute(1, 2, 0).clamp(0, 1) * 255
+    assert np.abs(large - whole.numpy()).max() < 0.6
+
+
 @pytest.mark.parametrize("start", ["options.networks.generator.weights", "init_from"])
 def test_esrgan_goes_on_from_the_first_stage(tmp_path, photos, first_stage, start):
     run = Run(tmp_path / "run", "esrgan/small")
@@ -75,7 +95,7 @@ def test_esrgan_goes_on_from_the_first_stage(tmp_path, photos, first_stage, star
 
 
 def test_a_step_of_esrgan_equals_one_written_by_hand(photos, toy_trainer):
-    options = yaml_text.parse(presets.find_preset("esrgan/small").read_text(), "preset")[0]["options"]
+    options = options_of("esrgan/small")
     options["vars"]["crop"] = 32
     options["networks"]["features"] |= {"model": "test_resnet", "pretrained": False}
     options["networks"]["generator"] |= {"width": 8, "growth": 4}
@@ -118,7 +138,7 @@ def test_esrgan_has_the_same_bits_on_one_two_and_three_processes_and_across_a_re
 
 @pytest.mark.parametrize(("name", "trained"), [("super-resolution", 16_697_987), ("esrgan", 31_197_388)])
 def test_the_published_presets_build(photos, name, trained):
-    options = yaml_text.parse(presets.find_preset(name).read_text(), name)[0]["options"]
+    options = options_of(name)
     if "features" in options["networks"]:
         options["networks"]["features"]["pretrained"] = False
     with torch.device("meta"):

@@ -49,6 +49,9 @@ class Blueprint:
     def takes(self, name: str) -> bool:
         return name in named(parameters_of(self.factory))
 
+    def value_of(self, name: str) -> Any:
+        return self.arguments.get(name, named(parameters_of(self.factory))[name].default)
+
     def state_parameters(self) -> list[inspect.Parameter]:
         """Those of the part's call that the state fills."""
         if not self.is_function:

@@ -62,6 +62,27 @@ def check_names(plan: Plan, train: Collection[str], val_sets: Sequence[Collectio
         _check_turns(training_turns(plan, step, train), train, f"at step {step}")
         for val in val_sets:
             _check_turns(evaluation_turns(plan, step, val), val, f"in an evaluation after step {step}")
+    _check_losses_count(plan, train)
+
+
+def _check_losses_count(plan: Plan, batch: Collection[str]) -> None:
+    """Windows that never meet, or a weight of 0, can leave a loss unused and a network at its random start."""
+    updates = [turn for step in _telling_steps(plan) for turn in training_turns(plan, step, batch) if turn.updates]
+    for phase in (phase for phase in plan.phases if phase.trains):
+        used = {node for turn in updates if turn.phase is phase for node in turn.nodes}
+        if not any(node.kind == "losses" and node.entry.weight for node in used):
+            raise samestep.InputError(
+                f"it would never update '{phase.trains[0]}'. It needs a loss with a weight that is active in training "
+                "while the phase is, and after the network's own 'after'.",
+                key=phase.key,
+            )
+        for loss in (node for node in phase.nodes if node.kind == "losses" and node.entry.weight and node not in used):
+            if loss.entry.only != "eval":
+                text = "it is active at no step at which its phase updates. Check 'after', 'before' and 'every'."
+                raise samestep.InputError(text, key=loss.key)
+            if not plan.val_losses and not loss.outputs.names:
+                text = "the losses are not evaluated, so this would never run. Add 'val_losses: true'."
+                raise samestep.InputError(text, key=f"{loss.key}.only")
 
 
 def _check_defined(plan: Plan, batch: Collection[str]) -> None:

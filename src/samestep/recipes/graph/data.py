@@ -61,17 +61,33 @@ def read_datasets(options: Mapping[str, Any]) -> tuple[DatasetPlan, dict[str, Da
         raise samestep.InputError("this is needed, such as {type: my_data.py:MyDataset}.", key="options.dataset")
     data, val_data, val_keys = options.get("data"), options.get("val_data"), options.get("val_dataset")
     keys = entries.as_mapping(options["dataset"], "options.dataset")
-    both = {"train_data": data, "hold_out": val_data is None and val_keys is not None}
+    own = entries.as_mapping({} if val_keys is None else val_keys, "options.val_dataset")
+    # Either entry may name its folder itself.
+    train_data = data or keys.get("data")
+    hold_out = val_data is None and val_keys is not None and own.get("data") is None
+    both = {"train_data": train_data, "hold_out": hold_out}
     train = _read_dataset(keys, "options.dataset", {**both, "data": data, "training": True}, "options.data")
     if val_data is None and val_keys is None:
         return train, {}
-    own = entries.as_mapping({} if val_keys is None else val_keys, "options.val_dataset")
     keys = keys | own if own.get("type", keys.get("type")) == keys.get("type") else own
     val = {}
     for name, folder in (val_data if isinstance(val_data, Mapping) else {"": val_data}).items():
-        supplied = {**both, "data": folder or data, "training": False}
+        supplied = {**both, "data": train_data if hold_out else folder, "training": False}
         val[name] = _read_dataset(keys, "options.val_dataset", supplied, "options.val_data" if folder else None)
+    if hold_out:
+        _check_same_share(train.blueprint, val[""].blueprint)
     return train, val
+
+
+def _check_same_share(*sets: Blueprint) -> None:
+    """Each set makes the cut by itself, so with two shares some files would be in both, or in neither."""
+    if all(blueprint.takes("val_share") for blueprint in sets):
+        train, val = (blueprint.value_of("val_share") for blueprint in sets)
+        if train != val:
+            raise samestep.InputError(
+                f"the training set holds out {train} of the files, and this takes {val}. Give both the same share.",
+                key="options.val_dataset.val_share",
+            )
 
 
 def _read_dataset(given: Mapping[str, Any], key: str, supplied: dict[str, Any], folder_key: str | None) -> DatasetPlan:

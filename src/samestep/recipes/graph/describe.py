@@ -35,7 +35,8 @@ def describe(**options: Any) -> str:
 
 
 def _names_in(dataset: DatasetPlan) -> list[str] | None:
-    lacks_folder = dataset.blueprint.takes("data") and dataset.supplied["data"] is None
+    blueprint = dataset.blueprint
+    lacks_folder = blueprint.takes("data") and dataset.supplied["data"] is None and "data" not in blueprint.arguments
     return dataset.declared_names if lacks_folder else dataset.make().names
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional
 import samestep
 
 _DISTANCES = {"l1": functional.l1_loss, "l2": functional.mse_loss}
+_IGNORED = -100  # PyTorch's label for padding
 
 
 def direct(value: Tensor) -> Tensor:
@@ -23,7 +24,8 @@ def pix(output: Tensor, target: Tensor, criterion: Literal["l1", "l2"] = "l1") -
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> dict[str, Tensor]:
-    """The cross-entropy of N×C×… logits against class numbers. It also logs `accuracy`."""
-    loss = functional.cross_entropy(logits, labels, label_smoothing=label_smoothing)
-    counted = labels != -100  # the label that PyTorch ignores
-    return {"loss": loss, "accuracy": (logits.argmax(1) == labels).sum() / counted.sum().clamp(min=1)}
+    """The cross-entropy of N×C×… logits against class numbers, without those of -100. It also logs `accuracy`."""
+    count = (labels != _IGNORED).sum()
+    total = functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=label_smoothing)
+    loss, accuracy = (value / count.clamp(min=1) for value in (total, (logits.argmax(1) == labels).sum()))
+    return {"loss": loss, "accuracy": accuracy, "weight": count}

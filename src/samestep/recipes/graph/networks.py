@@ -61,10 +61,10 @@ def under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
 def load_pretrained(name: str, network: nn.Module, settings: Weights) -> None:
     with placed_at(f"options.networks.{name}.weights"):
         stored, own = samestep.load_weights(settings.path), network.state_dict(keep_vars=True)
-        # Another run's folder holds the network under its name.
-        is_named = settings.prefix is None and under(name, stored) and not under(name, own)
-        chosen = under(name if is_named else settings.prefix or "", stored)
-        weights = network.import_weights(chosen) if chosen and isinstance(network, Network) else chosen
+        # Another run's folder holds the network under its name, but a public file's keys may just begin alike.
+        prefixes = (name, "") if settings.prefix is None else (settings.prefix,)
+        readings = (_imported(network, under(prefix, stored)) for prefix in prefixes)
+        weights = max(readings, key=lambda reading: len(reading.keys() & own.keys()))
         fitting = {key: value for key, value in weights.items() if key in own and _fits(own[key], value)}
         if not fitting:
             raise samestep.InputError(
@@ -86,6 +86,10 @@ def load_pretrained(name: str, network: nn.Module, settings: Weights) -> None:
     network.load_state_dict({**own, **fitting})
     level = logging.WARNING if left else logging.INFO
     logger.log(level, "Loaded %d tensors into '%s' from %s.%s", len(fitting), name, settings.path, left)
+
+
+def _imported(network: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    return network.import_weights(weights) if weights and isinstance(network, Network) else weights
 
 
 def _fits(own: Any, stored: Any) -> bool:

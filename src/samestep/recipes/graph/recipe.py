@@ -47,6 +47,8 @@ def build(
         raise samestep.InputError("the data set gives no pair of 'x' and 'x_lengths' to trim by.", key="options.trim")
     if plan.evaluators and not val:
         logger.warning("There is no validation set, so the evaluators never run. Give options.val_data.")
+    if plan.pictures and not val and plan.pictures_every is None:
+        logger.warning("There is no validation set, so no picture is drawn. Give options.pictures_every.")
     sort_key = _length_in(train) if sort_by_length else None
 
     made = Networks(plan.networks)

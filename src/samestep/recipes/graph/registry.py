@@ -48,6 +48,8 @@ def find(kind: str, type_: Any, key: str) -> Callable[..., Any]:
 
 
 def _import_module(name: str, key: str) -> ModuleType:
+    if not all(map(str.isidentifier, name.split("."))):
+        raise samestep.InputError(f"'{name}' is no module's name. A file is written {name}.py.", key=key)
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -42,10 +42,10 @@ def predictor(model: SavedModel, **keys: Any) -> Predictor:
 def exports(
     model: SavedModel, network: str | None = None, layout: str | None = None, example: Shape | None = None
 ) -> Exports:
-    """One network: the one that predicts, or else the first that is not frozen. `example` is an input's shape."""
+    """One network: the one that predicts, or else the first that was trained. `example` is an input's shape."""
     options = entries.with_variables(model.options)
     plans = read_networks(options["networks"])
-    name = network or _chief(plans, options.get("predict"))
+    name = network or _chief(plans, options.get("predict"), model.weights)
     if name not in plans:
         raise samestep.InputError(f"network: the graph has no '{name}'. {hint(name, plans)}")
     module, weights = _Saved(plans, model)(name), under(name, model.weights)
@@ -56,20 +56,24 @@ def exports(
     return Exports(weights, functools.partial(_traceable, name, module, example))
 
 
-def _chief(plans: Mapping[str, NetworkPlan], predict: Any) -> str:
-    learners = [name for name, plan in plans.items() if not plan.entry.frozen]
+def _chief(plans: Mapping[str, NetworkPlan], predict: Any, weights: Mapping[str, Any]) -> str:
+    learners = [name for name, plan in plans.items() if not plan.entry.frozen and under(name, weights)]
     named = [value for value in predict.values() if value in learners] if isinstance(predict, Mapping) else []
-    return (named or learners)[0]
+    return (named or learners or list(plans))[0]
 
 
 def _traceable(name: str, module: nn.Module, example: list[int] | None) -> Traceable:
-    if example is not None:
-        # Exporters take a size of 1 for a constant.
-        inputs = torch.zeros(max(example[0], 2), *example[1:], device=next(module.parameters()).device)
-        return Traceable(module, {"input": inputs}, {"input": {0: "batch"}}, ["output"])
-    if not isinstance(module, Network) or (traceable := module.traceable()) is None:
-        raise samestep.InputError(f"For ONNX, give the shape of an input of '{name}', such as example=[1,3,64,64].")
-    return traceable
+    if example is None:
+        if not isinstance(module, Network) or (traceable := module.traceable()) is None:
+            raise samestep.InputError(f"For ONNX, give the shape of an input of '{name}', such as example=[1,3,64,64].")
+        return traceable
+    inputs = torch.zeros(max(example[0], 2), *example[1:])  # exporters take a size of 1 for a constant
+    try:
+        with torch.no_grad():
+            module(inputs)
+    except (samestep.InputError, RuntimeError, TypeError, ValueError) as error:
+        raise samestep.InputError(f"example: '{name}' cannot take the shape {example}. {error!s:.300}") from None
+    return Traceable(module, {"input": inputs}, {"input": {0: "batch"}}, ["output"])
 
 
 class _Saved(Networks):

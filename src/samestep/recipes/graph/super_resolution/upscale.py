@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
+import samestep
 from samestep.recipes.common.images import list_images, open_rgb
 from samestep.recipes.common.serving import Answer, Predictor
 from samestep.recipes.graph.photos import as_answer
@@ -40,7 +41,9 @@ class Upscale(Predictor):
 
     def enlarge(self, image: Pixels) -> Pixels:
         def network(tile: Tensor) -> Tensor:
-            return self.network(tile.to(self.device)[None] / 255)[0].float().cpu()
+            result = self.network(tile.to(self.device)[None] / 255)
+            _check_enlarged(tile, result)
+            return result[0].float().cpu()
 
         def strip(rows: Tensor) -> Tensor:
             return torch.cat(list(self._in_tiles(network, rows, dim=2)), dim=2)
@@ -63,3 +66,13 @@ class Upscale(Predictor):
                 piece.narrow(dim, 0, size).lerp_(overhang, 1 - share)
             piece, overhang = piece.tensor_split([self.tile * scale], dim)
             yield piece
+
+
+def _check_enlarged(tile: Tensor, result: object) -> None:
+    shape = tuple(result.shape) if isinstance(result, Tensor) else ()
+    scale = shape[-1] // tile.shape[2] if shape else 0
+    if not scale or shape != (1, 3, scale * tile.shape[1], scale * tile.shape[2]):
+        raise samestep.InputError(
+            "upscale needs a network that enlarges RGB images by a whole factor. This one turned the shape "
+            f"{(1, *tile.shape)} into {shape or f'a {type(result).__name__}'}."
+        )
