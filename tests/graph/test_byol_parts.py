@@ -83,6 +83,12 @@ def test_a_tapped_backbone_pools_that_layer_and_trains_nothing_after_it(model, l
     assert {(p.requires_grad, p.grad is None) for p in backbone.parameters()} == {(True, False), (False, True)}
 
 
+def test_a_tapped_backbone_can_be_exported():
+    backbone, images = TimmBackbone("test_resnet", "bn1", size=32).eval(), torch.rand(2, 3, 32, 32)
+    backbone.net.layer1 = backbone.net.layer2 = backbone.net.layer3 = backbone.net.layer4 = torch.nn.Identity()
+    torch.testing.assert_close(torch.export.export(backbone, (images,)).module()(images), backbone(images))
+
+
 def test_a_backbone_takes_and_gives_timm_s_keys():
     backbone, classifier = TimmBackbone("timm/test_resnet", size=32), timm.create_model("test_resnet")
     backbone.load_state_dict(backbone.import_weights(classifier.state_dict()))

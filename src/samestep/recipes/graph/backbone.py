@@ -1,5 +1,6 @@
 """Any timm network as a function from images to one vector each."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -14,10 +15,6 @@ from samestep.recipes.graph.parts import Network
 
 class _Reached(Exception):
     """Ends a forward pass at the tapped layer, so that nothing after it is computed."""
-
-
-def _stop_here(layer: nn.Module, inputs: Any, output: Any) -> None:
-    raise _Reached(output)
 
 
 class TimmBackbone(Network):
@@ -72,13 +69,20 @@ class TimmBackbone(Network):
         return features.mean(1) if features.dim() == 3 else features
 
     def _tapped(self, images: Tensor, layer: str) -> Tensor:
-        with self.net.get_submodule(layer).register_forward_hook(_stop_here):
-            try:
-                self.net(images)
-            except _Reached as reached:
-                if isinstance(output := reached.args[0], Tensor):
-                    return output
-        raise samestep.InputError(f"'{layer}' is never called, or returns no tensor. Name another.", key="layer")
+        outputs = []
+
+        def take(module: nn.Module, inputs: Any, output: Any) -> None:
+            if not torch.compiler.is_exporting():
+                outputs.append(output)
+                raise _Reached
+            # An exporter cannot follow an exception, so the pass goes on, and may change the output in place.
+            outputs.append(output.clone())
+
+        with self.net.get_submodule(layer).register_forward_hook(take), contextlib.suppress(_Reached):
+            self.net(images)
+        if not outputs or not isinstance(outputs[0], Tensor):
+            raise samestep.InputError(f"'{layer}' is never called, or returns no tensor. Name another.", key="layer")
+        return outputs[0]
 
     def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
         own = self.net.state_dict()
