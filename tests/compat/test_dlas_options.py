@@ -286,6 +286,15 @@ def test_a_key_that_these_parts_cannot_use_gets_a_warning(translated):
     assert [text.split()[0] for text in warnings] == ["eval.output_state", "checkpointing_enabled"]
 
 
+@pytest.mark.parametrize("switch", ["use_ema", "use_ema_model"])
+def test_a_diffusion_keeps_the_scripts_time_and_either_spelling_samples_from_the_average(translated, switch):
+    translation = translated(DIFFUSION | {"eval.evaluators.fid.diffusion_params": {**PROCESS, switch: True}})
+    options = translation.config["options"]
+    assert options["networks"]["process"]["rescale_time"] is False
+    assert options["phases"]["evaluation"]["injectors"]["fid"]["ema"]
+    assert any("use_ema_model" in text for text in translation.warnings) == (switch == "use_ema_model")
+
+
 def test_a_step_called_evaluation_is_kept(translated):
     whole = {"type": "generator", "generator": "gen", "in": "lq", "out": "sr"}
     changes = {"steps.gen": None, "steps.evaluation": BASE["steps"]["gen"], "eval.injectors.whole": whole}

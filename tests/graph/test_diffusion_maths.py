@@ -144,6 +144,14 @@ def test_respaced_steps_tell_the_network_their_original_time(steps, times):
     assert oracle.times == times
 
 
+def test_without_rescaling_the_time_is_the_timesteps_number():
+    def echo(noisy, time):
+        return time.reshape(-1, 1, 1, 1)
+
+    told, _ = Process(rescale_time=False).denoise(echo, torch.zeros(2, 1, 1, 1), torch.tensor([7, 3999]))
+    assert told.flatten().tolist() == [7, 3999]
+
+
 @pytest.mark.parametrize(("start", "repeats"), [("random", False), ("fixed", True), ("zero", True)])
 def test_ddim_repeats_itself_from_a_set_start_even_with_dropout(start, repeats):
     network = small_unet(dropout=0.5, learn_variance=False)

@@ -84,9 +84,8 @@ def diffusion_keys(given: Section, graph: Graph, like: str) -> Entry:
     betas, arguments = given.section("beta_schedule"), given.section("diffusion_args")
     for key, value in {"model_mean_type": "epsilon", "model_var_type": "learned_range", "loss_type": "mse"}.items():
         arguments.only(key, [value])
-    process = {"type": "diffusion_process"} | betas.renamed(
-        schedule="schedule_name", timesteps="num_diffusion_timesteps"
-    )
+    process = {"type": "diffusion_process", "rescale_time": arguments.get("rescale_timesteps", bool, False)}
+    process |= betas.renamed(schedule="schedule_name", timesteps="num_diffusion_timesteps")
     conditions = given.section("model_input_keys").renamed(condition="low_res", strengths="corruption_factor")
     network = given.get("generator", str, NEEDED)
     return {"network": network, "process": graph.add_network("process", process), "in": [like, *conditions.values()]}
@@ -106,7 +105,11 @@ def read_sampler(given: Section, graph: Graph) -> Entry:
     given.skip("output_batch_size", "output_scale_factor", "undo_n1_to_1")  # samples are as `hq` is
     given.only("noise_type", ["random", "zero", "fixed"])
     entry = {"type": "diffusion_sampler", **diffusion_keys(given, graph, "hq"), "out": given.get("out", str, "sample")}
-    entry |= given.renamed(steps="respaced_timestep_spacing", start="noise_type", ema="use_ema_model")
+    entry |= given.renamed(steps="respaced_timestep_spacing", start="noise_type", ema="use_ema")
+    if "use_ema" not in given and given.get("use_ema_model", bool):
+        given.warn("use_ema_model", "is not read by the script, whose key is use_ema. Here it is taken for that.")
+        entry["ema"] = True
+    given.skip("use_ema_model")
     return entry | ({"method": "ddim"} if given.get("use_ddim", bool) else {})
 
 

@@ -25,13 +25,15 @@ class Process(nn.Module):
         schedule: Schedule = "linear",
         timesteps: Annotated[int, Field(gt=20)] = 4000,
         predicts: Literal["noise", "velocity"] = "noise",
+        rescale_time: bool = True,
     ) -> None:
         super().__init__()
         self.chain, self.predicts = Chain(signal_shares(schedule, timesteps)), predicts
+        self._time_of_a_step = 1000 / timesteps if rescale_time else 1.0
 
     def denoise(self, denoiser: Denoiser, noisy: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The predicted noise, and the variance from -1 (the posterior's, if none is learnt) to 1 (β)."""
-        output, channels = denoiser(noisy, t * (1000 / len(self.chain))).to(noisy.dtype), noisy.shape[1]
+        output, channels = denoiser(noisy, t * self._time_of_a_step).to(noisy.dtype), noisy.shape[1]
         if output.shape not in (noisy.shape, (len(noisy), 2 * channels, *noisy.shape[2:])):
             raise samestep.InputError(
                 f"A diffusion's network was given the shape {tuple(noisy.shape)} and returned {tuple(output.shape)}. "

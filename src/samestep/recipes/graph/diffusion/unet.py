@@ -65,7 +65,7 @@ class UNet(Network):
         self.out = nn.Sequential(layers.group_norm(now), nn.SiLU(), last)
 
     def forward(self, noisy: Tensor, time: Tensor, *conditions: Tensor) -> Tensor:
-        """`time` runs from 0 to 1000. A condition is an image, which is enlarged, or N×K numbers, a plane for each."""
+        """A condition is an image, which is enlarged, or N×K numbers, a plane for each."""
         x = torch.cat([noisy, *(_as_planes(condition, noisy) for condition in conditions)], 1)
         self._check_input(x)
         return self.from_planes(x, time)
