@@ -178,7 +178,9 @@ def test_the_other_workloads_train(translated, tmp_path, photos, changes, logged
     options = config.pop("options")
     for evaluator in options.get("evaluators", {}).values():
         evaluator["features"] = "random"  # nothing is downloaded
-    options["networks"]["gen"] |= {"hidden": 8} if changes is BYOL else {}
+    if changes is BYOL:  # smaller than an option file can say
+        assert options["networks"]["gen_backbone"]["model"] == "resnet18"
+        options["networks"]["gen_backbone"]["model"], options["networks"]["gen"]["hidden"] = "test_resnet", 8
     summary = samestep.Trainer(build(**options), config | {"recipe": None, "workers": 0}, tmp_path / "run").fit()
     assert logged in harness.Run(tmp_path / "run").metrics("train")[0]
     assert ("frechet" in summary["val"]) == (changes is DIFFUSION)

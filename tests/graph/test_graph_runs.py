@@ -98,6 +98,7 @@ def test_sharding_recomputing_and_loader_workers_change_nothing(config, unbroken
 def test_a_part_is_imported_only_when_it_is_used(toy_gan, tmp_path):
     (tmp_path / "imports.py").write_text(
         "import sys\n"
+        "sys.modules.pop('timm', None)\n"  # the harness has imported it
         "from samestep.recipes.graph.recipe import build\n"
         f"build(**{toy_gan()!r})\n"
         "inside = {name.split('.')[4] for name in sys.modules if name.count('.') > 3 and '.graph.' in name and "

@@ -78,12 +78,18 @@ def test_eval_repeats_the_log_and_the_exported_network_gives_the_predicted_image
     assert np.abs(large - whole.numpy()).max() < 0.6
 
 
-@pytest.mark.parametrize("start", ["options.networks.generator.weights", "init_from"])
-def test_esrgan_goes_on_from_the_first_stage(tmp_path, photos, first_stage, start):
+@pytest.mark.parametrize(
+    ("start", "smaller"),
+    [
+        ("options.networks.generator.weights", []),
+        ("init_from", ["options.vars.crop=32", "options.networks.features.model=test_resnet"]),
+    ],
+)
+def test_esrgan_goes_on_from_the_first_stage(tmp_path, photos, first_stage, start, smaller):
     run = Run(tmp_path / "run", "esrgan/small")
     timing = [f"{GENERATOR}.losses.gan.after=2", f"{GENERATOR}.losses.perceptual.after=1", "steps=3", "log.every=1"]
     arguments = [f"options.data={photos}", f"{start}={first_stage.out}", NO_DOWNLOAD, "batch_size=2", *timing]
-    run.train(*arguments, "eval.every=null", "checkpoint.every=1")
+    run.train(*arguments, *smaller, "eval.every=null", "checkpoint.every=1")
     lines = run.metrics("train")
     for name, begins in {"generator/pixel": 0, "generator/perceptual": 1, "generator/gan": 2}.items():
         assert [name in line for line in lines] == [step >= begins for step in range(3)]
