@@ -1,6 +1,7 @@
 """The perceptual loss, and the pretrained networks whose features it compares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -58,7 +59,7 @@ class Vgg19Features(_Features):
             text = f"VGG-19 has no '{unknown[0]}'. Its layers are {', '.join(known)}."
             raise samestep.InputError(text, key="layers")
         self._taps = {list(known).index(name) for name in layers}
-        self.features = nn.Sequential(*list(known.values())[: max(self._taps) + 1])
+        self.features = nn.Sequential(*(make() for make in list(known.values())[: max(self._taps) + 1]))
         self._expect(IMAGENET_MEAN, IMAGENET_STD)
         if pretrained:
             self.load_state_dict(self.import_weights(samestep.load_weights(downloads.from_url(_VGG19_URL))))
@@ -77,16 +78,16 @@ class Vgg19Features(_Features):
         return {key: value for key, value in weights.items() if key in own}
 
 
-def _vgg19_layers() -> dict[str, nn.Module]:
-    """In torchvision's order, so that positions in the sequence are its keys."""
-    layers: dict[str, nn.Module] = {}
+def _vgg19_layers() -> dict[str, Callable[[], nn.Module]]:
+    """How to make each, in torchvision's order, so that positions in the sequence are its keys."""
+    layers: dict[str, Callable[[], nn.Module]] = {}
     before = 3
     for stage, (depth, width) in enumerate(_VGG19_STAGES, 1):
         for number in range(1, depth + 1):
-            layers[f"conv{stage}_{number}"] = nn.Conv2d(before, width, 3, padding=1)
-            layers[f"relu{stage}_{number}"] = nn.ReLU()
+            layers[f"conv{stage}_{number}"] = partial(nn.Conv2d, before, width, 3, padding=1)
+            layers[f"relu{stage}_{number}"] = nn.ReLU
             before = width
-        layers[f"pool{stage}"] = nn.MaxPool2d(2, ceil_mode=True)  # so that a tiny validation image does not vanish
+        layers[f"pool{stage}"] = partial(nn.MaxPool2d, 2, ceil_mode=True)  # so that a tiny image does not vanish
     return layers
 
 
