@@ -139,7 +139,7 @@ def _for_each(given: Section, graph: Graph) -> Entry | None:
     read = given.choose("subtype", {key: _INJECTORS[key] for key in _FOR_SLICES}, "injector")
     if (inner := read(given, graph) if read else None) is None:
         return None
-    own = {key: inner.pop(key) for key in ("in", "out", "grad", "autocast") if key in inner}
+    own: Entry = {key: inner.pop(key) for key in ("in", "out", "grad", "autocast") if key in inner}
     return {"type": "for_each", "injector": inner, **own}
 
 

@@ -17,7 +17,7 @@ def read_network(name: str, given: Section, paths: Section, scale: int) -> dict[
     """Its entry, after that of a network which it wraps."""
     given.only("type", ["generator", "discriminator"])
     given.without_effect("wandb_debug", why="log.grad_norms and options.pictures show what goes on in a network.")
-    common = given.renamed(after="after") | ({} if given.get("trainable", bool, True) else {"frozen": True})
+    common: Entry = given.renamed(after="after") | ({} if given.get("trainable", bool, True) else {"frozen": True})
     prefix = paths.get(f"pretrain_base_path_{name}", str)
     if file := paths.file(f"pretrain_model_{name}"):
         common["weights"] = {"path": file, "prefix": prefix, "strict": paths.get("strict_load", bool, True)}

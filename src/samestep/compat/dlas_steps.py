@@ -44,9 +44,9 @@ def read_step(given: Section, graph: Graph) -> Entry:
 
 
 def _within(entry: Entry, window: Entry) -> Entry:
-    for key, narrower in (("after", max), ("before", min), ("every", math.lcm)):
-        if key in window:
-            entry[key] = narrower(window[key], entry.get(key, window[key]))
+    narrowers: dict[str, Callable[[int, int], int]] = {"after": max, "before": min, "every": math.lcm}
+    for key in (key for key in narrowers if key in window):
+        entry[key] = narrowers[key](window[key], entry[key]) if key in entry else window[key]
     return entry
 
 

@@ -69,7 +69,7 @@ class TimmBackbone(Network):
         return features.mean(1) if features.dim() == 3 else features
 
     def _tapped(self, images: Tensor, layer: str) -> Tensor:
-        outputs = []
+        outputs: list[Any] = []
 
         def take(module: nn.Module, inputs: Any, output: Any) -> None:
             if not torch.compiler.is_exporting():

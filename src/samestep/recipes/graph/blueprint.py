@@ -55,7 +55,8 @@ class Blueprint:
     def state_parameters(self) -> list[inspect.Parameter]:
         """Those of the part's call that the state fills."""
         if not self.is_function:
-            return parameters_of(getattr(self.factory, "forward", self.factory.__call__))[1:]  # type: ignore[operator]
+            part: Any = self.factory
+            return parameters_of(part.forward if hasattr(part, "forward") else part.__call__)[1:]
         return left_by(parameters_of(self.factory), [*self.arguments, *self.networks, *self.inner])
 
     def make(self, network: Callable[[str], nn.Module], **supplied: Any) -> Any:

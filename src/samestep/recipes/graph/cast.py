@@ -49,7 +49,7 @@ class Onlookers:
 
     def __init__(self, actors: dict[str, Actor]) -> None:
         self.actors = actors
-        self._modules = [actor.call for actor in actors.values() if isinstance(actor.call, nn.Module)]
+        self._modules = [actor.call for actor in actors.values()]
         self.parts = parts_in(self._modules)
         self._device: torch.device | None = None
 

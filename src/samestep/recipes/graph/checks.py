@@ -123,7 +123,7 @@ def _meet(*writers: tuple[PhasePlan, Node]) -> bool:
 
 def _telling_steps(plan: Plan) -> Iterator[int]:
     """The first few beats of everything, after each point at which something begins or ends."""
-    timed = [item.entry for phase in plan.phases for item in (phase, *phase.nodes)]
+    timed = [phase.entry for phase in plan.phases] + [node.entry for phase in plan.phases for node in phase.nodes]
     starts = {0, *(entry.after for entry in timed), *(network.entry.after for network in plan.networks.values())}
     starts.update(entry.before + 1 for entry in timed if entry.before is not None)
     periods = {math.lcm(phase.entry.every, node.entry.every) for phase in plan.phases for node in phase.nodes} | {1}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.graph.checking import placed_at
@@ -32,7 +32,7 @@ class Outcome:
 class Actor:
     """A node's part, once it is made."""
 
-    call: Callable[..., Any]
+    call: nn.Module
     inputs: Inputs
 
 

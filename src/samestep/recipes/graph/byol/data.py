@@ -138,7 +138,9 @@ class ProbeImages(Dataset):
             sides = [[(file, label) for label, file in enumerate(val.files[:limit])]] * 2
         # In turns, so that a trial on the first few samples meets both kinds.
         turns = zip_longest(*sides)
-        self._samples = [(*sample, side == 0) for turn in turns for side, sample in enumerate(turn) if sample]
+        self._samples: list[tuple[Path, int, bool]] = [
+            (sample[0], sample[1], side == 0) for turn in turns for side, sample in enumerate(turn) if sample
+        ]
 
     def __len__(self) -> int:
         return len(self._samples)
