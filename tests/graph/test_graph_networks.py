@@ -143,6 +143,26 @@ class Scaled(Predictor):
         self.network, self.times = network, times
 
 
+class Versioned(nn.Linear):
+    """As torchvision's MNASNet."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def _load_from_state_dict(self, weights, prefix, notes, *more):
+        assert notes.get("version") == self._version
+        super()._load_from_state_dict(weights, prefix, notes, *more)
+
+
+def test_a_network_that_insists_on_its_version_loads_and_exports(toy_gan, toy_job, tmp_path):
+    torch.save(stored := dict(Versioned().state_dict()), tmp_path / "net.pth")
+    changes = {"networks.generator": {"type": Versioned, "weights": tmp_path / "net.pth"}}
+    (job := toy_job(changes)).initialize()
+    exported = serving.exports(SavedModel(toy_gan(changes), {}, job.task.state_dict(), torch.device("cpu")))
+    (network := Versioned()).load_state_dict(exported.state_dict)
+    assert same(network, stored)
+
+
 def test_export_passes_over_a_network_without_weights(toy_gan, toy_job):
     options = toy_gan()
     options["networks"] = {"squash": "torch.nn:Tanh", **options["networks"]}

@@ -58,6 +58,14 @@ def under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(start): value for key, value in weights.items() if key.startswith(start)}
 
 
+def with_versions(network: nn.Module, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """As the network's own state dict, which notes its modules' versions. Some, such as MNASNet, load no other."""
+    state = network.state_dict(keep_vars=True)
+    state.clear()
+    state.update(weights)
+    return state
+
+
 def load_pretrained(name: str, network: nn.Module, settings: Weights) -> None:
     with placed_at(f"options.networks.{name}.weights"):
         stored, own = samestep.load_weights(settings.path), network.state_dict(keep_vars=True)
@@ -83,7 +91,7 @@ def load_pretrained(name: str, network: nn.Module, settings: Weights) -> None:
                 f"{settings.path} does not fit the network.{left}\n"
                 "Check the network's sizes, or load what fits with {path: ..., strict: false}."
             )
-    network.load_state_dict({**own, **fitting})
+    network.load_state_dict(with_versions(network, own | fitting))
     level = logging.WARNING if left else logging.INFO
     logger.log(level, "Loaded %d tensors into '%s' from %s.%s", len(fitting), name, settings.path, left)
 

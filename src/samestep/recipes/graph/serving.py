@@ -13,7 +13,7 @@ from samestep.recipes.common.serving import Exports, Predictor, SavedModel, Trac
 from samestep.recipes.graph import entries, registry
 from samestep.recipes.graph.blueprint import read_blueprint
 from samestep.recipes.graph.checking import hint
-from samestep.recipes.graph.networks import Networks, under
+from samestep.recipes.graph.networks import Networks, under, with_versions
 from samestep.recipes.graph.parts import Network
 from samestep.recipes.graph.plan import NetworkPlan, read_networks
 
@@ -48,7 +48,8 @@ def exports(
     name = network or _chief(plans, options.get("predict"), model.weights)
     if name not in plans:
         raise samestep.InputError(f"network: the graph has no '{name}'. {hint(name, plans)}")
-    module, weights = _Saved(plans, model)(name), under(name, model.weights)
+    module = _Saved(plans, model)(name)
+    weights = with_versions(module, under(name, model.weights))
     if isinstance(module, Network):
         weights = module.export_weights(weights, layout)
     elif layout is not None:
@@ -87,7 +88,7 @@ class _Saved(Networks):
         if name not in self.built:
             network = super().__call__(name)
             try:
-                network.load_state_dict(under(name, self._model.weights))
+                network.load_state_dict(with_versions(network, under(name, self._model.weights)))
             except RuntimeError as error:
                 text = f"The run's weights do not fit '{name}'. Has its code changed? {error!s:.600}"
                 raise samestep.InputError(text) from None
