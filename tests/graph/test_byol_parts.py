@@ -17,7 +17,7 @@ from torch.nn.functional import cosine_similarity
 
 import samestep
 from samestep.optim.lars import Lars
-from samestep.recipes.graph.byol.backbone import TimmBackbone
+from samestep.recipes.graph.backbone import TimmBackbone
 from samestep.recipes.graph.byol.data import ProbeImages, TwoViews
 from samestep.recipes.graph.byol.probe import Probe
 from samestep.recipes.graph.recipe import build
@@ -81,6 +81,12 @@ def test_a_tapped_backbone_pools_that_layer_and_trains_nothing_after_it(model, l
     assert torch.equal(vectors, seen[0].mean(axes)) and vectors.shape == (2, backbone.num_features)
     vectors.sum().backward()
     assert {(p.requires_grad, p.grad is None) for p in backbone.parameters()} == {(True, False), (False, True)}
+
+
+def test_a_tapped_backbone_can_be_exported():
+    backbone, images = TimmBackbone("test_resnet", "bn1", size=32).eval(), torch.rand(2, 3, 32, 32)
+    backbone.net.layer1 = backbone.net.layer2 = backbone.net.layer3 = backbone.net.layer4 = torch.nn.Identity()
+    torch.testing.assert_close(torch.export.export(backbone, (images,)).module()(images), backbone(images))
 
 
 def test_a_backbone_takes_and_gives_timm_s_keys():

@@ -1,5 +1,6 @@
 """DL-Art-School's steps and their losses."""
 
+import math
 from collections.abc import Callable
 
 from samestep.compat.dlas_file import NEEDED, Section
@@ -43,9 +44,9 @@ def read_step(given: Section, graph: Graph) -> Entry:
 
 
 def _within(entry: Entry, window: Entry) -> Entry:
-    for key, narrower in (("after", max), ("before", min), ("every", max)):
-        if key in window:
-            entry[key] = narrower(window[key], entry.get(key, window[key]))
+    narrowers: dict[str, Callable[[int, int], int]] = {"after": max, "before": min, "every": math.lcm}
+    for key in (key for key in narrowers if key in window):
+        entry[key] = narrowers[key](window[key], entry[key]) if key in entry else window[key]
     return entry
 
 

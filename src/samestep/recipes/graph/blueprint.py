@@ -49,10 +49,14 @@ class Blueprint:
     def takes(self, name: str) -> bool:
         return name in named(parameters_of(self.factory))
 
+    def value_of(self, name: str) -> Any:
+        return self.arguments.get(name, named(parameters_of(self.factory))[name].default)
+
     def state_parameters(self) -> list[inspect.Parameter]:
         """Those of the part's call that the state fills."""
         if not self.is_function:
-            return parameters_of(getattr(self.factory, "forward", self.factory.__call__))[1:]  # type: ignore[operator]
+            part: Any = self.factory
+            return parameters_of(part.forward if hasattr(part, "forward") else part.__call__)[1:]
         return left_by(parameters_of(self.factory), [*self.arguments, *self.networks, *self.inner])
 
     def make(self, network: Callable[[str], nn.Module], **supplied: Any) -> Any:

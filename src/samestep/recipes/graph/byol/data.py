@@ -15,8 +15,9 @@ from torch import Tensor
 from torchvision.transforms import functional
 
 from samestep.recipes.common.folders import normal_name
-from samestep.recipes.graph.diffusion.folders import Photos, Share, find_photos, read_pixels
+from samestep.recipes.graph.hold_out import Share
 from samestep.recipes.graph.parts import Dataset
+from samestep.recipes.graph.photos import Photos, find_photos, read_pixels
 
 logger = logging.getLogger(__name__)
 
@@ -137,7 +138,9 @@ class ProbeImages(Dataset):
             sides = [[(file, label) for label, file in enumerate(val.files[:limit])]] * 2
         # In turns, so that a trial on the first few samples meets both kinds.
         turns = zip_longest(*sides)
-        self._samples = [(*sample, side == 0) for turn in turns for side, sample in enumerate(turn) if sample]
+        self._samples: list[tuple[Path, int, bool]] = [
+            (sample[0], sample[1], side == 0) for turn in turns for side, sample in enumerate(turn) if sample
+        ]
 
     def __len__(self) -> int:
         return len(self._samples)

@@ -1,7 +1,7 @@
 """The perceptual loss, and the pretrained networks whose features it compares."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,10 +11,11 @@ from torch.nn import functional as F
 
 import samestep
 from samestep.recipes.common import downloads
+from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
+from samestep.recipes.graph import timm_models
 from samestep.recipes.graph.losses import pix
 from samestep.recipes.graph.parts import Loss, Network
 
-_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _VGG19_URL = "https://download.pytorch.org/models/vgg19-dcbb9e9d.pth"
 _VGG19_STAGES = ((2, 64), (2, 128), (4, 256), (4, 512), (4, 512))
 
@@ -58,8 +59,8 @@ class Vgg19Features(_Features):
             text = f"VGG-19 has no '{unknown[0]}'. Its layers are {', '.join(known)}."
             raise samestep.InputError(text, key="layers")
         self._taps = {list(known).index(name) for name in layers}
-        self.features = nn.Sequential(*list(known.values())[: max(self._taps) + 1])
-        self._expect(*_IMAGENET)
+        self.features = nn.Sequential(*(make() for make in list(known.values())[: max(self._taps) + 1]))
+        self._expect(IMAGENET_MEAN, IMAGENET_STD)
         if pretrained:
             self.load_state_dict(self.import_weights(samestep.load_weights(downloads.from_url(_VGG19_URL))))
 
@@ -77,16 +78,16 @@ class Vgg19Features(_Features):
         return {key: value for key, value in weights.items() if key in own}
 
 
-def _vgg19_layers() -> dict[str, nn.Module]:
-    """In torchvision's order, so that positions in the sequence are its keys."""
-    layers: dict[str, nn.Module] = {}
+def _vgg19_layers() -> dict[str, Callable[[], nn.Module]]:
+    """How to make each, in torchvision's order, so that positions in the sequence are its keys."""
+    layers: dict[str, Callable[[], nn.Module]] = {}
     before = 3
     for stage, (depth, width) in enumerate(_VGG19_STAGES, 1):
         for number in range(1, depth + 1):
-            layers[f"conv{stage}_{number}"] = nn.Conv2d(before, width, 3, padding=1)
-            layers[f"relu{stage}_{number}"] = nn.ReLU()
+            layers[f"conv{stage}_{number}"] = partial(nn.Conv2d, before, width, 3, padding=1)
+            layers[f"relu{stage}_{number}"] = nn.ReLU
             before = width
-        layers[f"pool{stage}"] = nn.MaxPool2d(2, ceil_mode=True)  # so that a tiny validation image does not vanish
+        layers[f"pool{stage}"] = partial(nn.MaxPool2d, 2, ceil_mode=True)  # so that a tiny image does not vanish
     return layers
 
 
@@ -96,24 +97,10 @@ class TimmFeatures(_Features):
     def __init__(
         self, model: str, stages: Annotated[Sequence[int], Field(min_length=1)] = (-1,), pretrained: bool = True
     ) -> None:
-        import timm  # slow to import
-
         super().__init__()
-        name = model.removeprefix("timm/")
-        try:
-            card = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
-        except (RuntimeError, ValueError) as error:
-            raise samestep.InputError(f"timm has no '{name}': {error}", key="model") from None
-        # Through timm's own loading, which knows each model's older keys.
-        source = {"state_dict": samestep.load_weights(_published(card, name))} if pretrained else None
-        try:
-            self.net = timm.create_model(
-                name, pretrained, pretrained_cfg_overlay=source, features_only=True, out_indices=tuple(stages)
-            )
-        except (RuntimeError, AssertionError, IndexError) as error:
-            raise samestep.InputError(f"timm gives no stages {list(stages)} of '{name}': {error}") from None
-        for module in self.net.modules():  # it would keep the whole file alive
-            getattr(module, "pretrained_cfg", {}).pop("state_dict", None)
+        model = model.removeprefix("timm/")
+        card = timm_models.card_of(model)
+        self.net = timm_models.create(model, pretrained, features_only=True, out_indices=tuple(stages))
         self._size = card.input_size[1:] if card.fixed_input_size else None
         self._expect(card.mean, card.std)
 
@@ -130,11 +117,3 @@ class TimmFeatures(_Features):
 
         own = {plain(key): key for key in self.state_dict()}
         return {own[plain(key)]: value for key, value in weights.items() if plain(key) in own}
-
-
-def _published(card: Any, name: str) -> Path:
-    if card.hf_hub_id:
-        return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
-    if card.url:
-        return downloads.from_url(card.url)
-    raise samestep.InputError(f"timm has no weights for '{name}'. Name a file as `weights`.", key="pretrained")

@@ -1,18 +1,18 @@
 """Enlarging image files tile by tile, so that the network's memory does not grow with the image."""
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import torch
-from PIL import Image
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
+import samestep
 from samestep.recipes.common.images import list_images, open_rgb
 from samestep.recipes.common.serving import Answer, Predictor
+from samestep.recipes.graph.photos import as_answer
 from samestep.recipes.graph.super_resolution.bicubic import Pixels
 
 _FADE = 8
@@ -37,11 +37,13 @@ class Upscale(Predictor):
         return np.array(open_rgb(path))
 
     def answer(self, samples: Sequence[Pixels]) -> Sequence[Answer]:
-        return [_as_answer(self.enlarge(image)) for image in samples]
+        return [as_answer(self.enlarge(image)) for image in samples]
 
     def enlarge(self, image: Pixels) -> Pixels:
         def network(tile: Tensor) -> Tensor:
-            return self.network(tile.to(self.device)[None] / 255)[0].float().cpu()
+            result = self.network(tile.to(self.device)[None] / 255)
+            _check_enlarged(tile, result)
+            return result[0].float().cpu()
 
         def strip(rows: Tensor) -> Tensor:
             return torch.cat(list(self._in_tiles(network, rows, dim=2)), dim=2)
@@ -66,7 +68,11 @@ class Upscale(Predictor):
             yield piece
 
 
-def _as_answer(pixels: Pixels) -> Answer:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "PNG", compress_level=3)
-    return Answer({"width": pixels.shape[1], "height": pixels.shape[0]}, {".png": file.getvalue()})
+def _check_enlarged(tile: Tensor, result: object) -> None:
+    shape = tuple(result.shape) if isinstance(result, Tensor) else ()
+    scale = shape[-1] // tile.shape[2] if shape else 0
+    if not scale or shape != (1, 3, scale * tile.shape[1], scale * tile.shape[2]):
+        raise samestep.InputError(
+            "upscale needs a network that enlarges RGB images by a whole factor. This one turned the shape "
+            f"{(1, *tile.shape)} into {shape or f'a {type(result).__name__}'}."
+        )

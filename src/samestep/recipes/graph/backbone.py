@@ -1,24 +1,20 @@
 """Any timm network as a function from images to one vector each."""
 
-import difflib
+import contextlib
 from typing import Any
 
-import timm
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.serving import Traceable
+from samestep.recipes.graph import timm_models
 from samestep.recipes.graph.parts import Network
 
 
 class _Reached(Exception):
     """Ends a forward pass at the tapped layer, so that nothing after it is computed."""
-
-
-def _stop_here(layer: nn.Module, inputs: Any, output: Any) -> None:
-    raise _Reached(output)
 
 
 class TimmBackbone(Network):
@@ -36,9 +32,10 @@ class TimmBackbone(Network):
     ) -> None:
         super().__init__()
         model = model.removeprefix("timm/")
-        card = _card_of(model)
+        card = timm_models.card_of(model)
         self.size, self._has_fixed_size, self._layer = size or card.input_size[-1], card.fixed_input_size, layer
-        self.net = _create(model, pretrained, {"img_size": self.size} if card.fixed_input_size else {})
+        fixed = {"img_size": self.size} if card.fixed_input_size else {}
+        self.net = timm_models.create(model, pretrained, num_classes=0, **fixed)
         if layer is not None and layer not in dict(self.net.named_modules()):
             children = ", ".join(name for name, _ in self.net.named_children())
             raise samestep.InputError(f"{model} has no layer '{layer}'. At its top it has {children}.", key="layer")
@@ -53,7 +50,8 @@ class TimmBackbone(Network):
             with torch.set_grad_enabled(self._layer is not None):
                 vectors = self(torch.zeros(1, 3, self.size, self.size))
         except (RuntimeError, AssertionError) as error:
-            raise samestep.InputError(f"{model} cannot take {self.size} px: {_brief(error)}", key="size") from None
+            text = f"{model} cannot take {self.size} px: {timm_models.in_one_line(error)}"
+            raise samestep.InputError(text, key="size") from None
         self.train()
         if vectors.requires_grad:
             trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -71,13 +69,20 @@ class TimmBackbone(Network):
         return features.mean(1) if features.dim() == 3 else features
 
     def _tapped(self, images: Tensor, layer: str) -> Tensor:
-        with self.net.get_submodule(layer).register_forward_hook(_stop_here):
-            try:
-                self.net(images)
-            except _Reached as reached:
-                if isinstance(output := reached.args[0], Tensor):
-                    return output
-        raise samestep.InputError(f"'{layer}' is never called, or returns no tensor. Name another.", key="layer")
+        outputs: list[Any] = []
+
+        def take(module: nn.Module, inputs: Any, output: Any) -> None:
+            if not torch.compiler.is_exporting():
+                outputs.append(output)
+                raise _Reached
+            # An exporter cannot follow an exception, so the pass goes on, and may change the output in place.
+            outputs.append(output.clone())
+
+        with self.net.get_submodule(layer).register_forward_hook(take), contextlib.suppress(_Reached):
+            self.net(images)
+        if not outputs or not isinstance(outputs[0], Tensor):
+            raise samestep.InputError(f"'{layer}' is never called, or returns no tensor. Name another.", key="layer")
+        return outputs[0]
 
     def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
         own = self.net.state_dict()
@@ -94,26 +99,3 @@ class TimmBackbone(Network):
         axes = {0: "batch"} if self._has_fixed_size else {0: "batch", 2: "height", 3: "width"}
         side = self.size if self._has_fixed_size else max(self.size, 64)  # a map of 1×1 would fix the size
         return Traceable(self, {"images": torch.zeros(2, 3, side, side)}, {"images": axes}, ["embeddings"])
-
-
-def _card_of(model: str) -> Any:
-    try:
-        if timm.is_model(model):
-            return timm.models.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
-    except (RuntimeError, ValueError):  # an unknown tag, or a path
-        pass
-    nearest = difflib.get_close_matches(model.lower(), [*timm.list_models(), *timm.list_pretrained()], n=1)
-    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    raise samestep.InputError(f"timm has no network '{model}'.{hint}", key="model")
-
-
-def _create(model: str, pretrained: bool, arguments: dict[str, Any]) -> Any:
-    try:
-        return timm.create_model(model, pretrained=pretrained, num_classes=0, **arguments)
-    except Exception as error:  # a download's kinds depend on the HTTP library of the hub's client
-        advice = " Without a network, name a file of its weights under 'weights'." if pretrained else ""
-        raise samestep.InputError(f"timm cannot make '{model}': {_brief(error)}{advice}", key="model") from None
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
