@@ -1,6 +1,9 @@
 """Every preset is a valid config, and every small one keeps the promises on real data."""
 
 import json
+import os
+import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -60,3 +63,17 @@ def test_verify_passes(preset, tmp_path):
     if name is None:
         Command(["climate", "synthesize", folder], tmp_path).expect(0)
     Command(["verify", preset, *(option.format(folder) for option in options)], tmp_path).expect(0, "The promises hold")
+
+
+def test_showing_a_graph(tmp_path):
+    Command(["graph", "show", "esrgan/small"], tmp_path).expect(0, "generator_gan(discriminator)", "psnr_ssim")
+    misspelt = Command(["graph", "show", "esrgan/small", "phases.critic.optimizer.lr=1"], tmp_path)
+    misspelt.expect_error(2, "phases.critic: the graph has no such phase")
+
+
+def test_a_printed_config_is_utf8_in_any_locale(tmp_path):
+    words = [sys.executable, "-m", "samestep", "compat", "sagemaker", "--train_dir", "Blüten", "--print-config"]
+    (tmp_path / "printed.yaml").write_bytes(
+        subprocess.check_output(words, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    )
+    assert read_source(str(tmp_path / "printed.yaml")).values["options"]["data"].endswith("Blüten")

@@ -17,6 +17,7 @@ from samestep.cluster import resources
 from samestep.data.cache import SampleCache
 from samestep.processes import Member
 from samestep.tuning import convolutions, weight_gradients
+from samestep.tuning.layers import faster_layers
 
 
 @st.composite
@@ -47,14 +48,31 @@ def test_faster_convolutions_have_the_same_first_and_second_derivatives(layer, i
         return y, first, torch.autograd.grad(sum(g.square().sum() for g in first), [x, *layer.parameters()])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+        patch.setitem(
+            convolutions._LIMITS, torch.backends.cpu.get_cpu_capability(), convolutions._Limits(1, 12, 1, 1e9)
+        )
         patch.setattr(weight_gradients, "_TILES_FOR_EACH_THREAD", piece)
-        for limit in ("_CHANNELS_FOR_TAPS", "_CHANNELS_FOR_WINOGRAD"):
-            patch.setattr(convolutions, limit, 1)
-        with convolutions.faster_convolutions(tuned):
+        with faster_layers(tuned):
             found = results(tuned)
     assert "Convolution" not in found[0].grad_fn.name() and "forward" not in vars(tuned)
     torch.testing.assert_close(found, results(plain), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Mish])
+def test_an_activation_leaves_its_place_only_where_nothing_can_tell(kind):
+    plain = nn.Sequential(nn.BatchNorm2d(2), kind(inplace=True), nn.Dropout(0.0, inplace=True), kind(inplace=True))
+    tuned, x, seen = copy.deepcopy(plain), 4 * torch.randn(3, 2, 5, 5), []
+
+    def results(net):
+        y = net(x)
+        return y, torch.autograd.grad(y.square().sum(), list(net.parameters()))
+
+    with faster_layers(tuned):
+        assert ["forward" in vars(layer) for layer in tuned] == [False, True, False, False]
+        torch.testing.assert_close(results(tuned), results(plain), rtol=0, atol=0)
+        assert tuned[1](inputs := tuned[0](x)) is not inputs
+        tuned[0].register_forward_hook(lambda layer, inputs, output: seen.append(output))
+        assert tuned(x) is seen[0]
 
 
 def test_winograd_rounds_about_as_a_plain_sum_does():

@@ -13,10 +13,10 @@ from contenders.works import Work
 def tuning(work: Work) -> Iterator[None]:
     from samestep.cluster.resources import tune_allocator
     from samestep.data.cache import SampleCache
-    from samestep.tuning.convolutions import faster_convolutions
+    from samestep.tuning.layers import faster_layers
 
     tune_allocator("cuda" if torch.cuda.is_available() else "cpu", memory_is_short=False)
     SampleCache.current = SampleCache.create(1 << 30, os.urandom(16))
     work.net.to(memory_format=torch.channels_last)
-    with contextlib.nullcontext() if torch.cuda.is_available() else faster_convolutions(work.net):
+    with contextlib.nullcontext() if torch.cuda.is_available() else faster_layers(work.net):
         yield

@@ -78,7 +78,7 @@ def test_a_timm_network_takes_its_weights_from_a_file(tmp_path):
     ("keys", "text"),
     [
         ({"features": "inception"}, "weights: Inception needs its weights"),
-        ({"features": "resnet81"}, "^features: timm has no network 'resnet81'. Did you mean"),
+        ({"features": "resnet81"}, "^features: there is no network 'resnet81'. Did you mean"),
         ({"weights": __file__}, "weights: random features take none"),
         ({"range": (1, 0)}, "range: "),
     ],

@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 import time
 
 from samestep.cli.train import Arguments, TrainCommand, launched_member, read_command
@@ -75,7 +76,8 @@ def compat(words: list[str]) -> int:
         draft.override(assignment)
     config = read_command(draft)
     if own.print_config:
-        print(yaml_text.dump(draft.values), end="")
+        sys.stdout.flush()
+        sys.stdout.buffer.write(yaml_text.dump(draft.values).encode())  # a config is UTF-8 in any locale
         return FINISHED
     if script in _DATA_FLAGS and "data" not in config.options:
         raise InputError(f"samestep compat {script}: {_DATA_FLAGS[script]} DIR is missing: it names the data's folder.")

@@ -42,12 +42,12 @@ def show_graph(source: str, overrides: list[str]) -> str:
     from samestep.config.recipe import check_options
 
     draft = read_source(source, overrides)
-    if check_config(draft).recipe != "graph":
+    if (config := check_config(draft)).recipe != "graph":
         raise InputError(f"{draft.place(('recipe',))}: recipe: this command is for a config with 'recipe: graph'.")
     from samestep.recipes.graph.describe import describe
     from samestep.recipes.graph.recipe import build
 
     try:
-        return describe(**check_options(build, draft)[0])
+        return describe(config.phases, **check_options(build, draft)[0])
     except InputError as error:
         raise draft.locate(error) from None

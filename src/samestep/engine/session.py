@@ -25,7 +25,7 @@ from samestep.errors import InputError, RunError, describe
 from samestep.parallel.world import World
 from samestep.report.console import Display, format_number
 from samestep.task import Job
-from samestep.tuning.convolutions import faster_convolutions
+from samestep.tuning.layers import faster_layers
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class Session:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(shared_cache(setup.config, self._world))
                 if setup.config.memory_format != "as_built" and not setup.config.compile:
-                    stack.enter_context(faster_convolutions(setup.task))
+                    stack.enter_context(faster_layers(setup.task))
                 stack.callback(switches.unset)
                 switches.set()
                 checks.check_evaluation(state)

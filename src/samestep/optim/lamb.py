@@ -90,7 +90,7 @@ def _update_in_cache(
     """On the CPU, one tensor at a time is thrice as fast. Adam with a rate of -1 adds its direction to `move`."""
     (beta1, beta2), decay = group["betas"], group["weight_decay"]
     move = parameter * decay if decay else torch.zeros_like(parameter)
-    gradient = parameter.grad if divisor is None or divisor == 1 else parameter.grad / divisor
+    scale = None if divisor is None or divisor == 1 else divisor.float()  # the kernel divides `.grad` in place
     settings = {
         "beta1": beta1,
         "beta2": beta2,
@@ -99,8 +99,7 @@ def _update_in_cache(
         "amsgrad": False,
         "maximize": False,
     }
-    torch._fused_adam_(
-        [move], [gradient], [mean], [square], [], [torch.tensor(float(group["step"]))], lr=-1.0, **settings
-    )
+    step = torch.tensor(float(group["step"]))
+    torch._fused_adam_([move], [parameter.grad], [mean], [square], [], [step], lr=-1.0, grad_scale=scale, **settings)
     size, length = whole_norms([parameter, move]).tolist() if decay else (0, 0)
     parameter.add_(move, alpha=-group["lr"] * (size / length if size > 0 and length > 0 else 1))

@@ -1,42 +1,45 @@
 """Other ways to train the channels-last convolutions that PyTorch is slow at on the CPU. Shapes alone choose them."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from samestep.tuning.weight_gradients import Convolution, by_taps, by_winograd
 
-# With less, moving the data about costs what the products save.
-_CHANNELS_FOR_TAPS, _CHANNELS_FOR_WINOGRAD, _SIDE_FOR_WINOGRAD = 128, 32, 12
+
+class _Limits(NamedTuple):
+    """Beyond them, moving the data about costs what the products save."""
+
+    fewest_channels_for_winograd: int
+    shortest_side_for_winograd: int
+    fewest_channels_for_taps: int
+    most_pixels_for_unstrided_taps: float
 
 
-@contextlib.contextmanager
-def faster_convolutions(task: nn.Module) -> Iterator[None]:
-    changed = {layer: forward for layer in task.modules() if (forward := _faster_forward(layer)) is not None}
-    for layer, forward in changed.items():
-        layer.forward = functools.partial(_when_training, forward, layer)  # unlike a closure, it follows a deep copy
-    try:
-        yield
-    finally:
-        for layer in changed:
-            vars(layer).pop("forward", None)
+# Measured on AMD Zen and Intel Ice Lake. On other CPUs, the gradients are left to PyTorch.
+_LIMITS = {"AVX2": _Limits(32, 12, 128, math.inf), "AVX512": _Limits(128, 7, 128, 1024)}
+
+
+def faster_forwards(task: nn.Module) -> dict[nn.Module, Callable[[Any, Tensor], Tensor]]:
+    return {layer: forward for layer in task.modules() if (forward := _faster_forward(layer)) is not None}
 
 
 def _faster_forward(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
-    if type(layer) not in (nn.Conv2d, nn.ConvTranspose2d) or "forward" in vars(layer) or layer.kernel_size == (1, 1):
+    if type(layer) not in (nn.Conv2d, nn.ConvTranspose2d) or layer.kernel_size == (1, 1):
         return None
     weight = layer._parameters.get("weight")
     is_plain = type(weight) is nn.Parameter and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple)
     if not (is_plain and weight.is_cpu and weight.stride(1) == 1):
         return None
     if layer.groups == 1:
-        fewest = _CHANNELS_FOR_WINOGRAD if _suits_winograd(layer) else _CHANNELS_FOR_TAPS
-        is_slow = min(weight.shape[:2]) >= fewest and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        return _with_own_weight_gradient if is_slow else None
+        if (limits := _LIMITS.get(torch.backends.cpu.get_cpu_capability())) is None:
+            return None
+        fewest = limits.fewest_channels_for_winograd if _suits_winograd(layer) else limits.fewest_channels_for_taps
+        return functools.partial(_with_own_weight_gradient, limits) if min(weight.shape[:2]) >= fewest else None
     (side, other_side), (dilation, other_dilation) = layer.kernel_size, layer.dilation
     keeps_size = (
         side == other_side and side % 2 and layer.stride == (1, 1) and layer.padding == (side // 2 * dilation,) * 2
@@ -53,25 +56,12 @@ def _suits_winograd(layer: Convolution) -> bool:
     )
 
 
-def _when_training(forward: Callable[[Any, Tensor], Tensor], layer: Any, *args: Any, **kwargs: Any) -> Tensor:
-    x = args[0] if len(args) == 1 and not kwargs else None
-    if (
-        type(x) is Tensor
-        and x.dim() == 4
-        and x.numel()
-        and torch.is_grad_enabled()
-        and not (
-            torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-        )
-        and x.dtype in (torch.float32, torch.float64)
-    ):
-        return forward(layer, x)
-    return type(layer).forward(layer, *args, **kwargs)
-
-
-def _with_own_weight_gradient(layer: Convolution, x: Tensor) -> Tensor:
-    tiled = _suits_winograd(layer) and min(x.shape[2:]) >= _SIDE_FOR_WINOGRAD
-    if layer.weight.requires_grad and (tiled or min(layer.weight.shape[:2]) >= _CHANNELS_FOR_TAPS):
+def _with_own_weight_gradient(limits: _Limits, layer: Convolution, x: Tensor) -> Tensor:
+    tiled = _suits_winograd(layer) and min(x.shape[2:]) >= limits.shortest_side_for_winograd
+    suits_taps = min(layer.weight.shape[:2]) >= limits.fewest_channels_for_taps and (
+        layer.stride != (1, 1) or x.numel() // x.shape[1] <= limits.most_pixels_for_unstrided_taps
+    )
+    if layer.weight.requires_grad and (tiled or suits_taps):
         return _OwnWeightGradient.apply(x, layer.weight, layer.bias, layer, tiled)
     return type(layer).forward(layer, x)  # type: ignore[arg-type]
 

@@ -1,6 +1,7 @@
 """The gradient of a convolution's weights as matrix products. Images here are N×H×W×C.
 
-oneDNN's channels-last kernel for it reaches a third to a half of the rate of its other kernels on AVX2.
+oneDNN's channels-last kernel for it reaches a third to a half of the rate of its other kernels on AVX2. On
+AVX-512 it is quick, but its result must be transposed, which for a wide layer takes as long.
 """
 
 import functools

@@ -1,6 +1,5 @@
 """The four reference networks and any timm model, each with a new head and under its library's own keys."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from torchvision import models
 
 import samestep
 from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
+from samestep.recipes.common.timm_models import card_of, in_one_line
 
 TIMM_ERRORS = (RuntimeError, AssertionError, KeyError, ValueError)
 
@@ -88,7 +88,7 @@ def make_network(name: str, num_classes: int, image_size: int) -> Network:
 def _timm_network(name: str, num_classes: int, image_size: int) -> Network:
     import timm  # slow to import, and the reference networks do without
 
-    card = _timm_card(name)
+    card = card_of(name, "options.model", list(REFERENCES))
     arguments: dict[str, Any] = {"img_size": image_size} if card.fixed_input_size else {}
     try:
         module = timm.create_model(name, num_classes=num_classes, **arguments)
@@ -99,26 +99,6 @@ def _timm_network(name: str, num_classes: int, image_size: int) -> Network:
     head = module.get_classifier()
     head = head if isinstance(head, nn.Module) else nn.ModuleList(head)  # distilled models have two
     return Network(module, head, name, card, arguments)
-
-
-def in_one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
-
-
-def _timm_card(name: str) -> Any:
-    import timm
-
-    try:
-        if timm.is_model(name):
-            return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
-    except (RuntimeError, ValueError):  # an unknown tag, or a path
-        pass
-    nearest = difflib.get_close_matches(name.lower(), [*REFERENCES, *timm.list_models(), *timm.list_pretrained()], n=1)
-    hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    raise samestep.InputError(
-        f"there is no network '{name}'.{hint} It is {', '.join(REFERENCES)}, or a timm model's name.",
-        key="options.model",
-    )
 
 
 def freeze_first_layers(network: Network, share: float) -> None:

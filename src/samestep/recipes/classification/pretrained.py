@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import samestep
-from samestep.recipes.classification.networks import REFERENCES, TIMM_ERRORS, Network, in_one_line
+from samestep.recipes.classification.networks import REFERENCES, TIMM_ERRORS, Network
 from samestep.recipes.common import downloads
+from samestep.recipes.common.timm_models import in_one_line
 
 
 def load_body(network: Network, weights: Path | None = None) -> None:

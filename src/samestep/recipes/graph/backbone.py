@@ -8,8 +8,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 import samestep
+from samestep.recipes.common import timm_models
 from samestep.recipes.common.serving import Traceable
-from samestep.recipes.graph import timm_models
 from samestep.recipes.graph.parts import Network
 
 

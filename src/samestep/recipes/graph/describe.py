@@ -1,19 +1,23 @@
 """The graph as text, for `samestep graph show`. It builds no network."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import samestep
 from samestep.recipes.graph import checks, entries
 from samestep.recipes.graph.blueprint import Blueprint
 from samestep.recipes.graph.data import DatasetPlan, read_datasets
 from samestep.recipes.graph.plan import Node, PhasePlan, Plan, read_plan
 
 
-def describe(**options: Any) -> str:
+def describe(tuned_phases: Iterable[str] = (), /, **options: Any) -> str:
     """Takes the recipe's options, and makes the same checks as far as it can without the networks."""
     options = entries.with_variables(options)
     plan = read_plan(options)
     checks.check_networks(plan)
+    names = [phase.name for phase in plan.phases]
+    if unknown := [name for name in tuned_phases if name not in names]:
+        raise samestep.InputError(f"phases.{unknown[0]}: the graph has no such phase. It has {', '.join(names)}.")
     train_plan, val_plans = read_datasets(options)
     sets = {"train": train_plan} | {f"val {name}".strip(): val_plan for name, val_plan in val_plans.items()}
     gives = {label: _names_in(dataset) for label, dataset in sets.items()}

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import samestep
-from samestep.recipes.common import downloads
+from samestep.recipes.common import downloads, timm_models
 from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
-from samestep.recipes.graph import timm_models
 from samestep.recipes.graph.losses import pix
 from samestep.recipes.graph.parts import Loss, Network
 

@@ -1,6 +1,7 @@
 """Making a timm model, with or without its published weights. timm is slow to import, so it is imported on use."""
 
 import difflib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,11 @@ import samestep
 from samestep.recipes.common import downloads
 
 
-def card_of(model: str) -> Any:
-    """What timm knows of a model: its input's size and scaling, and where its weights are."""
+def card_of(model: str, key: str = "model", others: Sequence[str] = ()) -> Any:
+    """What timm knows of a model: its input's size and scaling, and where its weights are.
+
+    `others` are names that the setting `key` takes beside timm's.
+    """
     import timm
 
     try:
@@ -17,9 +21,10 @@ def card_of(model: str) -> Any:
             return timm.models.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
     except (RuntimeError, ValueError):  # an unknown tag, or a path
         pass
-    nearest = difflib.get_close_matches(model.lower(), [*timm.list_models(), *timm.list_pretrained()], n=1)
+    nearest = difflib.get_close_matches(model.lower(), [*others, *timm.list_models(), *timm.list_pretrained()], n=1)
     hint = f" Did you mean '{nearest[0]}'?" if nearest else ""
-    raise samestep.InputError(f"timm has no network '{model}'.{hint}", key="model")
+    choices = f"{', '.join(others)}, or " if others else ""
+    raise samestep.InputError(f"there is no network '{model}'.{hint} It is {choices}a timm model's name.", key=key)
 
 
 def create(model: str, pretrained: bool, **arguments: Any) -> Any:
