@@ -89,6 +89,7 @@ DAMAGE = {
     "has the shape (48, 32)": lambda path: rewrite(path, LABELS, lambda labels: labels.T),
     "the label 256": lambda path: rewrite(path, LABELS, lambda labels: np.where(labels, 256, 0)),
     "the label -1": lambda path: rewrite(path, LABELS, lambda labels: labels - 1),
+    "the label 0.5": lambda path: rewrite(path, LABELS, lambda labels: labels.clip(0.5)),
     "NaN or infinity": lambda path: rewrite(path, FIELDS, lambda x: np.where(x == x[-1, -1, -1], np.nan, x)),
 }
 

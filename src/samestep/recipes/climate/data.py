@@ -99,9 +99,9 @@ class Snapshots(torch.utils.data.Dataset[tuple[Tensor, Tensor]]):
             reason = f"'{layout.LABELS}' has the shape {stored.shape}, and its fields have {self.size}"
             raise samestep.SampleError(file.filename, reason)
         labels = stored[...]
-        for extreme in (labels.min(), labels.max()):
-            if not 0 <= extreme <= len(layout.CLASSES) - 1:
-                reason = f"it has the label {extreme}; the classes are 0 (background), 1 (cyclone) and 2 (river)"
+        for label in np.unique(labels) if labels.dtype.kind == "f" else (labels.min(), labels.max()):
+            if label not in range(len(layout.CLASSES)):
+                reason = f"it has the label {label}; the classes are 0 (background), 1 (cyclone) and 2 (river)"
                 raise samestep.SampleError(file.filename, reason)
         return labels
 
