@@ -3,6 +3,7 @@
 import random
 
 import made_up_scenes as made
+import pydantic
 import pytest
 from made_up_scenes import assert_same_scene, av1_rows, csv_text, read_scene, write_file
 
@@ -86,3 +87,17 @@ def test_only_training_scenes_are_changed_and_as_often_as_asked(tmp_path):
     assert {job.train[0].scene.future_real[0].sum() for _ in range(50)} == {28, 29, 30}
     for _ in range(20):
         assert_same_scene(job.val[0].scene, read_scene(tmp_path, "val"))
+
+
+def test_a_replay_that_lands_in_a_gap_of_the_agents_history_leaves_the_scene_as_recorded(tmp_path):
+    rows = made.av2_track("focal", 3, (0, 0), (9, 1), [step for step in range(110) if step != 45])
+    data = made.write_av2(tmp_path, rows, [])
+    assert_same_scene(read_scene(data, backwards=True, shift=15), read_scene(data))
+
+
+@pytest.mark.parametrize("option", ["mirror", "reverse", "shift", "zoom"])
+def test_true_is_not_taken_for_the_number_one(option):
+    declared = pydantic.TypeAdapter(build.__annotations__[option])
+    assert declared.validate_python(1) == 1
+    with pytest.raises(pydantic.ValidationError):
+        declared.validate_python(True)

@@ -41,6 +41,8 @@ class Reader:
     def preprocess(self, file: Path, parsed: Parsed, replay: Replay = AS_RECORDED) -> Scene:
         tracks, lanes, now = parsed[0].replayed(replay), parsed[1], self.version.observed_steps - 1
         if not tracks.real[0, now]:
+            if replay != AS_RECORDED:  # the new present falls in a gap of the agent's history, which is no fault
+                return self.preprocess(file, parsed)
             reason = f"the scene has no agent at its last observed step: track {tracks.ids[0]} has no row there"
             raise samestep.SampleError(file, reason)
         tracks = tracks.select(tracks.real[:, now])

@@ -1,4 +1,4 @@
-"""What differs between Argoverse 1 and 2, and the packages that each needs."""
+"""What differs between Argoverse 1 and 2."""
 
 from dataclasses import dataclass
 from typing import Literal
