@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pydantic
 import pytest
 import safetensors
 from PIL import Image
 
 from harness import Run
 from samestep import InputError, SampleError
+from samestep.recipes.segmentation.recipe import build
 
 
 def labels_of(dataset, index=0):
@@ -255,3 +257,18 @@ def test_val_data_must_have_the_same_classes(folders, cityscapes, tiny_job):
         tiny_job(folders, val_data=cityscapes)
     with pytest.raises(InputError, match=r"options.val_data: .*valannot is in no known layout"):
         tiny_job(folders, val_data=folders / "valannot")
+
+
+def test_a_class_that_only_the_other_validation_data_ignores_is_not_scored(cityscapes, scenes, tiny_job):
+    other = scenes.folders(cityscapes / "other", train=0, val=1, labels=(0, 11))
+    job = tiny_job(cityscapes, val_data=other, ignore_label=11)
+    confusion = job.task.eval().evaluate(job.collate([job.val[0]]))["confusion"].value
+    confusion[0, 11] += 1
+    assert "iou/person" not in job.task.summarize({"confusion": confusion, "loss": 0})
+
+
+def test_true_is_not_taken_for_the_number_one():
+    declared = pydantic.TypeAdapter(build.__annotations__["jitter"])
+    assert declared.validate_python(1) == 1
+    with pytest.raises(pydantic.ValidationError):
+        declared.validate_python(True)

@@ -36,7 +36,7 @@ class Folders:
         self.unscored = sorted({label for label in ignored if 0 <= label < count})
         for label in self.unscored:
             logger.warning(
-                "options.ignore_label holds %d, so class '%s' is neither trained nor scored.",
+                "options.ignore_label holds %d, so the pixels of class '%s' are ignored, and it is not scored.",
                 label,
                 self.classes[label],
             )

@@ -8,7 +8,7 @@ from samestep.recipes.common.folders import visible_entries
 from samestep.recipes.segmentation.cityscapes import Cityscapes
 from samestep.recipes.segmentation.coco import Coco
 from samestep.recipes.segmentation.folders import FORMS, Folders, find_folders
-from samestep.recipes.segmentation.sources import Layout, Source
+from samestep.recipes.segmentation.sources import Layout
 from samestep.recipes.segmentation.voc import Voc
 
 
@@ -36,8 +36,8 @@ def recognize(
     raise _unknown("options.data", root, splits[0])
 
 
-def other_validation(folder: Path, split: str, trained: Layout, ignored: Sequence[int]) -> Source:
-    """`folder` is a data set that has the split, or else the split's own folder of a plain layout."""
+def other_validation(folder: Path, split: str, trained: Layout, ignored: Sequence[int]) -> tuple[Layout, str]:
+    """The layout and split in `folder`: a data set that has the split, or a split's own folder of a plain layout."""
     if not folder.is_dir():
         raise InputError(f"there is no folder {folder}.", key="options.val_data")
     if published := Cityscapes.find(folder) or Voc.find(folder, True, split) or Coco.find(folder):
@@ -47,10 +47,10 @@ def other_validation(folder: Path, split: str, trained: Layout, ignored: Sequenc
                 f"the {len(trained.classes)} of options.data. Give it data with the same classes.",
                 key="options.val_data",
             )
-        return published.split(split, training=False)
+        return published, split
     for root, name in ((folder, split), (folder.parent, folder.name), (folder.parent.parent, folder.name)):
         if (found := find_folders(root, name)) and found[0].is_relative_to(folder):
-            return Folders(root, trained.classes, ignored).split(name, training=False)
+            return Folders(root, trained.classes, ignored), name
     raise _unknown("options.val_data", folder, split)
 
 

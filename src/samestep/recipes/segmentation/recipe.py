@@ -13,15 +13,14 @@ from samestep.recipes.segmentation.layers import Layers
 from samestep.recipes.segmentation.layouts import other_validation, recognize
 from samestep.recipes.segmentation.network import AutoDeepLab, Head, Widths
 from samestep.recipes.segmentation.samples import Augmentation, TrainingSet, ValidationSet, collate
-from samestep.recipes.segmentation.sources import Source
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
 
 logger = logging.getLogger(__name__)
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(ge=0, le=1)]
-PositiveShare = Annotated[float, Field(gt=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]  # or `jitter=true` would pass as 1
+PositiveShare = Annotated[float, Field(gt=0, le=1, strict=True)]
 Label = Annotated[int, Field(ge=-(2**15), lt=2**16)]
 
 FILTERS = {"S": 20, "M": 32, "L": 48}
@@ -68,7 +67,7 @@ def build(
     eval_scales: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1.0,),
     eval_flip: bool = True,
     eval_crop: bool = False,
-    overlays: Annotated[int, Field(ge=0)] = 4,
+    overlays: Annotated[int, Field(ge=0, strict=True)] = 4,
 ) -> samestep.Job:
     """docs/segmentation.md describes each option."""
     options = dict(locals())  # `make_network` takes its own from these, as it does from a saved run's
@@ -81,16 +80,15 @@ def build(
     ignored = [ignore_label] if isinstance(ignore_label, int) else ignore_label or []
     layout = recognize(data, train_split, val_split, classes, ignored, sbd)
     train = TrainingSet(layout.split(train_split, training=True), augmentation) if train_split else None
+    scored = layout
     if val_data is not None:
-        scored: Source | None = other_validation(val_data, val_split or "val", layout, ignored)
-    else:
-        scored = layout.split(val_split, training=False) if val_split else None
-    val = ValidationSet(scored, crop if eval_crop else None) if scored else None
+        scored, val_split = other_validation(val_data, val_split or "val", layout, ignored)
+    val = ValidationSet(scored.split(val_split, training=False), crop if eval_crop else None) if val_split else None
     logger.info("Found %s with %d classes.", layout.name, len(layout.classes))
 
     objective = Objective(criterion, ohem_threshold, ohem_min_share, class_balance, dice_weight, drop_path_keep)
     pictured = {number * len(val) // overlays for number in range(overlays)} if val else set()
-    scoring = Scoring(layout.classes, layout.unscored, eval_scales, eval_flip, pictured)
+    scoring = Scoring(layout.classes, {*layout.unscored, *scored.unscored}, eval_scales, eval_flip, pictured)
     task = Segment(make_network(options, architecture, len(layout.classes)), objective, scoring, freeze_bn=freeze_bn)
     metadata = {"classes": list(layout.classes), "network_path": architecture.path, "genotype": architecture.genotype}
     return samestep.Job(task, train, val, collate, metadata=metadata, harmless_options=["overlays"])
