@@ -3,10 +3,12 @@
 import io
 import runpy
 
+import numpy as np
 import onnxruntime
 import pytest
 import timm
 import torch
+from PIL import Image
 from torchvision import models
 
 import samestep
@@ -89,6 +91,14 @@ def test_timm_loads_the_folder_by_itself(name, size, share, tmp_path):
         torch.testing.assert_close(loaded(job.task.normalize(image)), job.task(image))
     with pytest.raises(samestep.InputError, match="keys=sagemaker is for resnet"):
         serving.exports(model, keys="sagemaker")
+
+
+def test_the_folder_reads_a_16_bit_image_as_predict_does(tmp_path):
+    job, model = saved("timm/test_resnet.r160_in1k", 32, center_crop=1)
+    prepare = runpy.run_path(written(serving.exports(model), tmp_path) / "load.py")["load"]()[1]
+    Image.fromarray(np.arange(0, 2**16, 64, np.uint16).reshape(32, 32)).save(file := tmp_path / "deep.png")
+    ours = job.task.normalize(torch.from_numpy(serving.predictor(model).read(file))[None])[0]
+    torch.testing.assert_close(prepare(file), ours)
 
 
 def test_the_sagemaker_scripts_network_takes_its_own_keys():

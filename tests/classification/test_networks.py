@@ -7,6 +7,7 @@ import re
 import threading
 
 import huggingface_hub
+import pydantic
 import pytest
 import timm
 import torch
@@ -14,9 +15,11 @@ from safetensors.torch import save_file
 from torchvision import models
 
 import samestep
+from harness import real_data
 from samestep.recipes.classification import networks
 from samestep.recipes.classification.networks import freeze_first_layers, make_network
 from samestep.recipes.classification.pretrained import load_body
+from samestep.recipes.classification.recipe import build
 from samestep.recipes.common import downloads
 
 
@@ -84,6 +87,18 @@ def test_weights_of_another_network_are_refused(tmp_path, name):
 def test_an_unknown_network_is_shown_with_the_nearest(name, meant):
     with pytest.raises(samestep.InputError, match=f"Did you mean '{meant}'"):
         make_network(name, 3, 64)
+
+
+def test_a_size_that_the_network_cannot_take_is_refused():
+    with pytest.raises(samestep.InputError, match=r"options.image_size: 'test_vit' cannot take images of 33 px"):
+        build(real_data("photos"), model="test_vit", pretrained=False, image_size=33)
+
+
+def test_true_is_not_taken_for_the_number_one():
+    declared = pydantic.TypeAdapter(build.__annotations__["random_crop"])
+    assert declared.validate_python(1) == 1
+    with pytest.raises(pydantic.ValidationError):
+        declared.validate_python(True)
 
 
 def test_freezing_goes_from_the_stem_to_the_head():

@@ -1,9 +1,11 @@
 """The four reference networks and any timm model, each with a new head and under its library's own keys."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torchvision import models
 
@@ -11,7 +13,7 @@ import samestep
 from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
 from samestep.recipes.common.timm_models import card_of, in_one_line
 
-TIMM_ERRORS = (RuntimeError, AssertionError, KeyError, ValueError)
+TIMM_ERRORS = (RuntimeError, AssertionError, LookupError, ValueError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,23 @@ def _timm_network(name: str, num_classes: int, image_size: int) -> Network:
     head = module.get_classifier()
     head = head if isinstance(head, nn.Module) else nn.ModuleList(head)  # distilled models have two
     return Network(module, head, name, card, arguments)
+
+
+def check_size(network: Network, size: int, key: str) -> None:
+    """Some of timm's networks need a least size, or a multiple of their patch. Only trying tells."""
+    if network.card is None:
+        return
+    # A copy that shares the parameters, as some networks keep what they compute from them in evaluation.
+    trial = copy.deepcopy(network.module, {id(parameter): parameter for parameter in network.module.parameters()})
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            trial.eval()(torch.zeros(1, 3, size, size))
+    except TIMM_ERRORS as error:
+        raise samestep.InputError(
+            f"'{network.name}' cannot take images of {size} px: {in_one_line(error)}\n"
+            f"Its published size is {network.card.input_size[-1]}.",
+            key=key,
+        ) from None
 
 
 def freeze_first_layers(network: Network, share: float) -> None:

@@ -11,15 +11,16 @@ import samestep
 from samestep.recipes.classification import data as images
 from samestep.recipes.classification.epoch_lines import EpochLines
 from samestep.recipes.classification.folders import find_splits
-from samestep.recipes.classification.networks import freeze_first_layers, make_network
+from samestep.recipes.classification.networks import check_size, freeze_first_layers, make_network
 from samestep.recipes.classification.pretrained import load_body
 from samestep.recipes.classification.task import Classifier, Mixing
 
 logger = logging.getLogger(__name__)
 
-Share = Annotated[float, Field(ge=0, le=1)]
-PositiveShare = Annotated[float, Field(ge=0.01, le=1)]
-Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# Strict, or `random_crop=true` would pass as 1, which crops nothing.
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
+PositiveShare = Annotated[float, Field(ge=0.01, le=1, strict=True)]
+Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 
@@ -53,6 +54,9 @@ def build(
         raise samestep.InputError(
             f"'{model}' works at one size only, here {image_size}. Set options.eval_size=null.", key="options.eval_size"
         )
+    check_size(network, image_size, "options.image_size")
+    if eval_size != image_size:
+        check_size(network, eval_size, "options.eval_size")
     if (freeze or freeze_batch_norm) and not (pretrained or weights):
         logger.warning(
             "The network is not pretrained, yet part of it is frozen. "

@@ -36,7 +36,10 @@ def load(
     def prepare(file: str | Path) -> torch.Tensor:
         with Image.open(file) as image:
             image.draft(None, (given["resize"], given["resize"]))  # as in training, a large JPEG is decoded smaller
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
+            upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I"):  # Pillow's own conversion would turn a 16-bit image white
+            upright = upright.convert("I").point(lambda value: value / 257 + 0.5)
+        upright = upright.convert("RGBA")
         return steps(Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB"))
 
     return net.eval(), prepare, config["label_names"]

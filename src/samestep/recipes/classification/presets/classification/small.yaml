@@ -1,4 +1,4 @@
-# Fine-tunes ResNet-18 in about two minutes on two CPU cores.
+# Fine-tunes ResNet-18 on two CPU cores.
 recipe: classification
 options:
   model: timm/resnet18.a1_in1k
