@@ -4,15 +4,13 @@ python benchmarks/climate.py
 """
 
 import logging
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import h5py
 import numpy as np
 import torch
+from alternating import compare
 
 from samestep.recipes.climate.recipe import build
 from samestep.recipes.climate.synthetic import write_set
@@ -34,18 +32,6 @@ class PlainSnapshots:
 
     def batch(self, size: int) -> list[torch.Tensor]:
         return torch.utils.data.default_collate([self.sample(index) for index in range(size)])
-
-
-def compare(name: str, plain: Callable[[], object], ours: Callable[[], object], rounds: int) -> None:
-    """Medians, after one round to warm up."""
-    seconds: tuple[list[float], list[float]] = ([], [])
-    for _ in range(rounds + 1):
-        for function, times in zip((plain, ours), seconds, strict=True):
-            started = time.process_time()
-            function()
-            times.append(time.process_time() - started)
-    theirs, mine = (statistics.median(times[1:]) for times in seconds)
-    print(f"| {name} | {theirs * 1e3:,.0f} ms | {mine * 1e3:,.0f} ms | {theirs / mine:.2f}× |", flush=True)
 
 
 def compare_reading(root: Path, channels: list[int]) -> None:

@@ -8,15 +8,15 @@ Times are CPU time on one thread. Memory is measured on Linux, in a fresh proces
 import argparse
 import multiprocessing
 import os
-import re
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from alternating import alternate
+from measuring import memory_mb
 
 from samestep.recipes.forecasting.batch import Sample, collate
 from samestep.recipes.forecasting.design import Design
@@ -52,28 +52,13 @@ def make_step(side: str, scenes: list[Scene]) -> Callable[[], None]:
     return step
 
 
-def alternate(rounds: int, **works: Callable[[], object]) -> dict[str, list[float]]:
-    """Seconds in each round, after one that warms up."""
-    seconds: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(rounds + 1):
-        for name, work in works.items():
-            start = time.process_time()
-            work()
-            seconds[name].append(time.process_time() - start)
-    return {name: values[1:] for name, values in seconds.items()}
-
-
-def _status_megabytes(key: str) -> float:
-    return int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
-def peak_megabytes(side: str, scenes: list[Scene]) -> float:
+def peak_mebibytes(side: str, scenes: list[Scene]) -> float:
     """How far one step raises the process's resident memory."""
     torch.set_num_threads(1)
     step = make_step(side, scenes)
-    before = _status_megabytes("VmRSS")
+    before = memory_mb("VmRSS")
     step()
-    return _status_megabytes("VmHWM") - before
+    return (memory_mb("VmHWM") - before) * 1e6 / 2**20
 
 
 def main() -> None:
@@ -92,7 +77,7 @@ def main() -> None:
     seconds |= alternate(arguments.rounds, plain=make_step("plain", scenes), ours=make_step("ours", scenes))
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # freed tensors go back at once, so the peak is what was in use
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        peak = {side: pool.apply(peak_megabytes, (side, scenes)) for side in ("plain", "ours")}
+        peak = {side: pool.apply(peak_mebibytes, (side, scenes)) for side in ("plain", "ours")}
 
     ms = {name: statistics.median(values) / len(scenes) * 1000 for name, values in seconds.items()}
     ratios = sorted(plain / ours for plain, ours in zip(seconds["plain"], seconds["ours"], strict=True))

@@ -9,16 +9,15 @@ All data is synthetic, in Cityscapes' format and size.
 import argparse
 import os
 import random
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from alternating import compare
 from PIL import Image
 from torchvision.datasets import Cityscapes
 from torchvision.transforms.functional import normalize, to_tensor
@@ -29,18 +28,6 @@ from samestep.recipes.segmentation.recipe import build
 
 TRAIN_IDS = np.full(256, 255, np.uint8)
 TRAIN_IDS[:34] = [entry.train_id for entry in Cityscapes.classes[:34]]
-
-
-def compare(name, plain, ours, rounds):
-    """Medians of alternating runs, after one of each that is not counted."""
-    times = {plain: [], ours: []}
-    for _ in range(rounds + 1):
-        for function, taken in times.items():
-            start = time.process_time()
-            function()
-            taken.append(time.process_time() - start)
-    theirs, mine = (statistics.median(taken[1:]) for taken in times.values())
-    print(f"| {name} | {theirs * 1e3:,.0f} ms | {mine * 1e3:,.0f} ms | {theirs / mine:.2f}× |", flush=True)
 
 
 def write_cityscapes(root):
