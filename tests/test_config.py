@@ -141,6 +141,14 @@ def test_every_preset_is_valid_and_states_its_choices(name):
     assert config.micro_batch_size and (config.eval.monitor is None or config.eval.mode)
 
 
+def test_a_switch_is_no_number():
+    def build(share: float = 0.5, either: bool | float = False): ...
+
+    assert check_options(build, Draft({"options": {"either": True}}))[0] == {"either": True}
+    with pytest.raises(InputError, match=r"options.share: expected a number, not true"):
+        check_options(build, Draft({"options": {"share": True}}))
+
+
 def test_options_are_checked_against_the_signature(tmp_path, monkeypatch):
     def build(
         data: Path, extra: "Path | None" = None, kind: Literal["a", "b"] = "a", json: str = "", flip=False, scale=1

@@ -7,7 +7,6 @@ import re
 import threading
 
 import huggingface_hub
-import pydantic
 import pytest
 import timm
 import torch
@@ -92,13 +91,6 @@ def test_an_unknown_network_is_shown_with_the_nearest(name, meant):
 def test_a_size_that_the_network_cannot_take_is_refused():
     with pytest.raises(samestep.InputError, match=r"options.image_size: 'test_vit' cannot take images of 33 px"):
         build(real_data("photos"), model="test_vit", pretrained=False, image_size=33)
-
-
-def test_true_is_not_taken_for_the_number_one():
-    declared = pydantic.TypeAdapter(build.__annotations__["random_crop"])
-    assert declared.validate_python(1) == 1
-    with pytest.raises(pydantic.ValidationError):
-        declared.validate_python(True)
 
 
 def test_freezing_goes_from_the_stem_to_the_head():

@@ -3,7 +3,6 @@
 import random
 
 import made_up_scenes as made
-import pydantic
 import pytest
 from made_up_scenes import assert_same_scene, av1_rows, csv_text, read_scene, write_file
 
@@ -93,11 +92,3 @@ def test_a_replay_that_lands_in_a_gap_of_the_agents_history_leaves_the_scene_as_
     rows = made.av2_track("focal", 3, (0, 0), (9, 1), [step for step in range(110) if step != 45])
     data = made.write_av2(tmp_path, rows, [])
     assert_same_scene(read_scene(data, backwards=True, shift=15), read_scene(data))
-
-
-@pytest.mark.parametrize("option", ["mirror", "reverse", "shift", "zoom"])
-def test_true_is_not_taken_for_the_number_one(option):
-    declared = pydantic.TypeAdapter(build.__annotations__[option])
-    assert declared.validate_python(1) == 1
-    with pytest.raises(pydantic.ValidationError):
-        declared.validate_python(True)

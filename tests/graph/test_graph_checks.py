@@ -29,6 +29,7 @@ FAULTS = [
     ({"networks.critic.width": "$wide"}, "networks.critic.width", "no 'wide'"),
     # Values and types
     ({"networks.critic.width": "wide"}, "networks.critic.width", "valid integer"),
+    ({"networks.critic.width": True}, "networks.critic.width", "expected a number, not true"),
     ({f"{PIXEL}.criterion": "l3"}, f"{PIXEL}.criterion", "'l1' or 'l2'"),
     ({f"{PIXEL}.every": 0}, f"{PIXEL}.every", "greater than or equal to 1"),
     ({f"{PIXEL}.after": 5, f"{PIXEL}.before": 4}, PIXEL, "never run"),

@@ -5,14 +5,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pydantic
 import pytest
 import safetensors
 from PIL import Image
 
 from harness import Run
 from samestep import InputError, SampleError
-from samestep.recipes.segmentation.recipe import build
 
 
 def labels_of(dataset, index=0):
@@ -265,10 +263,3 @@ def test_a_class_that_only_the_other_validation_data_ignores_is_not_scored(citys
     confusion = job.task.eval().evaluate(job.collate([job.val[0]]))["confusion"].value
     confusion[0, 11] += 1
     assert "iou/person" not in job.task.summarize({"confusion": confusion, "loss": 0})
-
-
-def test_true_is_not_taken_for_the_number_one():
-    declared = pydantic.TypeAdapter(build.__annotations__["jitter"])
-    assert declared.validate_python(1) == 1
-    with pytest.raises(pydantic.ValidationError):
-        declared.validate_python(True)

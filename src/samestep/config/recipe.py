@@ -120,6 +120,9 @@ def check_options(function: Callable[..., Any], draft: Draft, skip: int = 0) -> 
     except ValidationError as error:
         raise explain(error, model, draft, under=("options",)) from None
     values = {p.name: getattr(checked, key) for key, p in zip(fields, named, strict=True) if p.name in given}
+    for name, value in values.items():
+        if isinstance(given[name], bool) and type(value) in (int, float):  # `random_crop=true` would be 1: no crop
+            raise draft.locate(InputError(f"expected a number, not {str(given[name]).lower()}.", key=f"options.{name}"))
     arguments = {name: _absolute(value, ("options", name), draft) for name, value in {**given, **values}.items()}
     record = {}
     defaults = {p.name: p.default.resolve() if isinstance(p.default, Path) else p.default for p in named}

@@ -7,7 +7,7 @@ from typing import Any
 import samestep
 from samestep.recipes.classification.networks import REFERENCES, TIMM_ERRORS, Network
 from samestep.recipes.common import downloads
-from samestep.recipes.common.timm_models import in_one_line
+from samestep.recipes.common.timm_models import in_one_line, published
 
 
 def load_body(network: Network, weights: Path | None = None) -> None:
@@ -29,16 +29,9 @@ def load_body(network: Network, weights: Path | None = None) -> None:
 
 
 def _published(network: Network) -> Path:
-    if (card := network.card) is None:
+    if network.card is None:
         return downloads.from_url(REFERENCES[network.name].url)
-    if card.hf_hub_id:
-        return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
-    if card.url:
-        return downloads.from_url(card.url)
-    raise samestep.InputError(
-        f"timm has no weights for '{network.name}'. Name a file in options.weights, or set options.pretrained=false.",
-        key="options.pretrained",
-    )
+    return published(network.name, "options.pretrained")
 
 
 def _read(file: Path) -> dict[str, Any]:

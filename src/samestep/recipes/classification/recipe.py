@@ -17,10 +17,9 @@ from samestep.recipes.classification.task import Classifier, Mixing
 
 logger = logging.getLogger(__name__)
 
-# Strict, or `random_crop=true` would pass as 1, which crops nothing.
-Share = Annotated[float, Field(ge=0, le=1, strict=True)]
-PositiveShare = Annotated[float, Field(ge=0.01, le=1, strict=True)]
-Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(ge=0.01, le=1)]
+Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Pixels = Annotated[int, Field(ge=32, le=4096)]
 
 

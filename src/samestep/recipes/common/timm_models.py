@@ -31,7 +31,7 @@ def create(model: str, pretrained: bool, **arguments: Any) -> Any:
     import timm
 
     # Through timm's own loading, which knows each model's older keys.
-    source = {"state_dict": samestep.load_weights(_published(model))} if pretrained else None
+    source = {"state_dict": samestep.load_weights(published(model))} if pretrained else None
     try:
         network = timm.create_model(model, pretrained, pretrained_cfg_overlay=source, **arguments)
     except (RuntimeError, AssertionError, LookupError, ValueError, TypeError) as error:
@@ -43,13 +43,15 @@ def create(model: str, pretrained: bool, **arguments: Any) -> Any:
     return network
 
 
-def _published(model: str) -> Path:
+def published(model: str, key: str = "pretrained") -> Path:
     card = card_of(model)
     if card.hf_hub_id:
         return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
     if card.url:
         return downloads.from_url(card.url)
-    raise samestep.InputError(f"timm has no weights for '{model}'. Name a file as `weights`.", key="pretrained")
+    raise samestep.InputError(
+        f"timm has no weights for '{model}'. Set this to false, or name a file as `weights`.", key=key
+    )
 
 
 def in_one_line(error: Exception) -> str:

@@ -20,7 +20,7 @@ from samestep.recipes.forecasting.versions import OutputForm
 
 logger = logging.getLogger(__name__)
 
-Share = Annotated[float, Field(ge=0, le=1, strict=True)]  # or `mirror=true` would pass as 1, and mirror every scene
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 def build(
@@ -39,9 +39,9 @@ def build(
     focal_weight: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0,
     mirror: Share = 0.3,
     reverse: Share = 0.0,
-    shift: Annotated[int, Field(ge=0, le=20, strict=True)] = 0,
-    zoom: Annotated[float, Field(ge=1, allow_inf_nan=False, strict=True)] = 1.0,
-    pictures: Annotated[int, Field(ge=0, strict=True)] = 4,
+    shift: Annotated[int, Field(ge=0, le=20)] = 0,
+    zoom: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0,
+    pictures: Annotated[int, Field(ge=0)] = 4,
 ) -> samestep.Job:
     """`output` and `yaw_loss` follow the data set if they are left out. docs/forecasting.md describes each option."""
     source = Source(Path(data), ("train", "val"), maps=maps, use_map=use_map, cache_folder=cache)

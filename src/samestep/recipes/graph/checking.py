@@ -40,9 +40,12 @@ def placed_at(key: str) -> Iterator[None]:
 def checked_value(declared: Any, value: Any, key: str) -> Any:
     adapter = TypeAdapter(tuple[declared], config=ConfigDict(arbitrary_types_allowed=True))
     try:
-        return adapter.validate_python((value,))[0]
+        checked = adapter.validate_python((value,))[0]
     except ValidationError as error:
         raise _explained(error, value, key, skip=1) from None
+    if isinstance(value, bool) and type(checked) in (int, float):
+        raise samestep.InputError(f"expected a number, not {str(value).lower()}.", key=key)
+    return checked
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:

@@ -17,10 +17,10 @@ from samestep.recipes.segmentation.task import Objective, Scoring, Segment
 
 logger = logging.getLogger(__name__)
 
-Count = Annotated[int, Field(ge=1, strict=True)]
+Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Share = Annotated[float, Field(ge=0, le=1, strict=True)]  # or `jitter=true` would pass as 1
-PositiveShare = Annotated[float, Field(gt=0, le=1, strict=True)]
+Share = Annotated[float, Field(ge=0, le=1)]
+PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Label = Annotated[int, Field(ge=-(2**15), lt=2**16)]
 
 FILTERS = {"S": 20, "M": 32, "L": 48}
@@ -67,7 +67,7 @@ def build(
     eval_scales: Annotated[tuple[Positive, ...], Field(min_length=1)] = (1.0,),
     eval_flip: bool = True,
     eval_crop: bool = False,
-    overlays: Annotated[int, Field(ge=0, strict=True)] = 4,
+    overlays: Annotated[int, Field(ge=0)] = 4,
 ) -> samestep.Job:
     """docs/segmentation.md describes each option."""
     options = dict(locals())  # `make_network` takes its own from these, as it does from a saved run's
