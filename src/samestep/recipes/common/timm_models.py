@@ -49,9 +49,7 @@ def published(model: str, key: str = "pretrained") -> Path:
         return downloads.from_hub(card.hf_hub_id, card.hf_hub_filename)
     if card.url:
         return downloads.from_url(card.url)
-    raise samestep.InputError(
-        f"timm has no weights for '{model}'. Set this to false, or name a file as `weights`.", key=key
-    )
+    raise samestep.InputError(f"timm has no weights for '{model}'. Turn this off, or name `weights`.", key=key)
 
 
 def in_one_line(error: Exception) -> str:
