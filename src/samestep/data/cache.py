@@ -24,10 +24,11 @@ from samestep.errors import InputError
 
 P = ParamSpec("P")
 
-_HEAD = struct.Struct("<16sQQ")  # the owner's token, the end of the data, the number of entries
+_HEAD = struct.Struct("<16sQQQ")  # the owner's token, the size, the end of the data, the number of entries
 _SLOT = struct.Struct("<QQ16s")  # an entry's place, the length of its description, and its key: written last
 _BYTES_FOR_EACH_SLOT = 1024
 _LARGEST_ENTRY = 1 << 30  # one system call moves this much
+_NAMESAKES: dict[str, list[Callable[..., Any]]] = {}
 
 
 class SampleCache:
@@ -48,7 +49,7 @@ class SampleCache:
         else:
             with tempfile.TemporaryFile() as file:
                 cache = cls(os.dup(file.fileno()), size)
-        os.pwrite(cache._descriptor, _HEAD.pack(token, _HEAD.size + cache._slots * _SLOT.size, 0), 0)
+        os.pwrite(cache._descriptor, _HEAD.pack(token, size, _HEAD.size + cache._slots * _SLOT.size, 0), 0)
         return cache
 
     @property
@@ -56,14 +57,15 @@ class SampleCache:
         return f"/proc/{os.getpid()}/fd/{self._descriptor}"
 
     @classmethod
-    def join(cls, address: str, size: int, token: bytes) -> "SampleCache | None":
+    def join(cls, address: str, token: bytes) -> "SampleCache | None":
         """None if the owner is out of reach, as in another container."""
         with contextlib.suppress(OSError):
             if "samestep-cache" in os.readlink(address):  # noqa: PTH115
-                cache = cls(os.open(address, os.O_RDWR), size)
-                if os.pread(cache._descriptor, len(token), 0) == token:
-                    return cache
-                cache.close()
+                descriptor = os.open(address, os.O_RDWR)
+                found, size, _, _ = _HEAD.unpack(os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
+                if found == token:
+                    return cls(descriptor, size)
+                os.close(descriptor)
         return None
 
     def close(self) -> None:
@@ -103,11 +105,11 @@ class SampleCache:
         description = json.dumps([array.shape, array.dtype.str]).encode()
         size = len(description) + array.nbytes
         with self._locked(), contextlib.suppress(OSError):  # without memory for it, the sample is not kept
-            token, end, entries = _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, 0))
+            token, _, end, entries = _HEAD.unpack(os.pread(self._descriptor, _HEAD.size, 0))
             slot, is_present, _ = self._find(key)
             if is_present or end + size > self._size or 2 * entries >= self._slots or size > _LARGEST_ENTRY:
                 return
-            os.pwrite(self._descriptor, _HEAD.pack(token, end + size, entries + 1), 0)
+            os.pwrite(self._descriptor, _HEAD.pack(token, self._size, end + size, entries + 1), 0)
             if os.pwritev(self._descriptor, [description, array.reshape(-1).view(np.uint8).data], end) == size:
                 os.pwrite(self._descriptor, _SLOT.pack(end, len(description), key), slot)
 
@@ -120,12 +122,16 @@ def cached(function: Callable[P, NDArray[Any]]) -> Callable[P, NDArray[Any]]:
     name = f"{function.__module__}.{getattr(function, '__qualname__', '<unnamed>')}"
     if "<" in name or hasattr(function, "__self__"):
         raise InputError(f"samestep.cached cannot tell what {name} depends on. Use a function at the top of a module.")
+    # A decorator, or a notebook's cell that is run again, gives one name to different functions.
+    if function not in (namesakes := _NAMESAKES.setdefault(name, [])):
+        namesakes.append(function)
+    number = namesakes.index(function)
 
     @functools.wraps(function)
     def through_cache(*args: P.args, **kwargs: P.kwargs) -> NDArray[Any]:
         cache, key = SampleCache.current, b""
         if cache is not None:
-            key = hashlib.blake2b(pickle.dumps((name, args, kwargs)), digest_size=16).digest()
+            key = hashlib.blake2b(pickle.dumps((name, number, args, kwargs)), digest_size=16).digest()
             if (array := cache.get(key)) is not None:
                 return array
         made = function(*args, **kwargs)

@@ -17,15 +17,14 @@ def shared_cache(config: Config, world: World) -> Iterator[None]:
     if SampleCache.current is not None or config.cache == 0:
         yield
         return
-    token, size = world.broadcast((uuid.uuid4().bytes, int(config.cache or 0)))
+    token, size = world.broadcast(uuid.uuid4().bytes), int(config.cache or default_cache_bytes())
     cache = None
     if world.member.local_rank == 0:
-        size = size or default_cache_bytes()
         cache = SampleCache.create(size, token)
-    offer = world.from_first_on_host(f"cache/{token.hex()}/{socket.gethostname()}", cache and (cache.address, size))
+    offer = world.from_first_on_host(f"cache/{token.hex()}/{socket.gethostname()}", cache and cache.address)
     if cache is None and offer is not None:
-        cache = SampleCache.join(offer[0], offer[1], token)
-    cache = cache or SampleCache.create((size or default_cache_bytes()) // world.member.local_size, token)
+        cache = SampleCache.join(offer, token)
+    cache = cache or SampleCache.create(size // world.member.local_size, token)
     SampleCache.current = cache
     try:
         yield
