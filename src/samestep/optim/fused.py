@@ -31,11 +31,12 @@ class Fused:
             [parameter for parameter in group["params"] if parameter.grad is not None] for group in self.param_groups
         ]
         if self._kind != "sgd":
-            increment: Any = 1 if self.found_inf is None else 1 - self.found_inf
             if sum(map(len, used)) == len(self._parameters):
-                self._counts.add_(increment)
-            else:
-                torch._foreach_add_([self._count_of[p] for own in used for p in own], increment)
+                self._counts.add_(1 if self.found_inf is None else 1 - self.found_inf)
+            elif self.found_inf is None:
+                torch._foreach_add_([self._count_of[p] for own in used for p in own], 1)
+            else:  # without `alpha`, PyTorch reads the tensor as a number, and so waits for the device
+                torch._foreach_add_([self._count_of[p] for own in used for p in own], 1 - self.found_inf, alpha=1)
         for group, parameters in zip(self.param_groups, used, strict=True):
             if parameters:
                 (self._descend if self._kind == "sgd" else self._adam)(group, parameters, [p.grad for p in parameters])

@@ -38,22 +38,21 @@ class Lamb(torch.optim.Optimizer):
         divisor = (norm / limit).clamp(min=1) if limit and norm is not None else None
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
-            if parameters := [p for p in group["params"] if p.grad is not None]:
-                self._update(group, parameters, divisor)
+            others = []
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                if not (state := self.state[parameter]):
+                    state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
+                if self.norms is whole_norms and _suits_fused_kernel(parameter):
+                    _update_in_cache(group, divisor, parameter, state["exp_avg"], state["exp_avg_sq"])
+                else:
+                    others.append(parameter)
+            if others:
+                self._update(group, others, divisor)
 
     def _update(self, group: dict[str, Any], parameters: list[Any], divisor: Tensor | None) -> None:
         (beta1, beta2), decay, step = group["betas"], group["weight_decay"], group["step"]
-        for parameter in parameters:
-            if not self.state[parameter]:
-                self.state[parameter].update(
-                    exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter)
-                )
         means = [self.state[parameter]["exp_avg"] for parameter in parameters]
         squares = [self.state[parameter]["exp_avg_sq"] for parameter in parameters]
-        if self.norms is whole_norms and all(map(_suits_fused_kernel, parameters)):
-            for tensors in zip(parameters, means, squares, strict=True):
-                _update_in_cache(group, divisor, *tensors)
-            return
         gradients: Any = [parameter.grad for parameter in parameters]
         if divisor is not None:
             gradients = torch._foreach_div(gradients, divisor)
@@ -75,13 +74,9 @@ class Lamb(torch.optim.Optimizer):
 
 
 def _suits_fused_kernel(parameter: Any) -> bool:
+    """The two ways round differently, so the parameter alone decides: its gradient's strides vary with the cluster."""
     is_dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
-    return (
-        parameter.is_cpu
-        and parameter.dtype == torch.float32
-        and is_dense
-        and parameter.grad.stride() == parameter.stride()
-    )
+    return parameter.is_cpu and parameter.dtype == torch.float32 and is_dense
 
 
 def _update_in_cache(
@@ -90,7 +85,10 @@ def _update_in_cache(
     """On the CPU, one tensor at a time is thrice as fast. Adam with a rate of -1 adds its direction to `move`."""
     (beta1, beta2), decay = group["betas"], group["weight_decay"]
     move = parameter * decay if decay else torch.zeros_like(parameter)
-    scale = None if divisor is None or divisor == 1 else divisor.float()  # the kernel divides `.grad` in place
+    gradient = parameter.grad
+    if gradient.stride() != parameter.stride():  # the kernel walks memory in a straight line
+        gradient = torch.empty_like(parameter).copy_(gradient)
+    scale = None if divisor is None or divisor == 1 else divisor.float()  # the kernel divides the gradient in place
     settings = {
         "beta1": beta1,
         "beta2": beta2,
@@ -100,6 +98,6 @@ def _update_in_cache(
         "maximize": False,
     }
     step = torch.tensor(float(group["step"]))
-    torch._fused_adam_([move], [parameter.grad], [mean], [square], [], [step], lr=-1.0, grad_scale=scale, **settings)
+    torch._fused_adam_([move], [gradient], [mean], [square], [], [step], lr=-1.0, grad_scale=scale, **settings)
     size, length = whole_norms([parameter, move]).tolist() if decay else (0, 0)
     parameter.add_(move, alpha=-group["lr"] * (size / length if size > 0 and length > 0 else 1))
