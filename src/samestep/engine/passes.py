@@ -18,6 +18,7 @@ from samestep.optim.loss_scale import LossScale
 from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms, dense_strides
 from samestep.parallel.shards import is_sharded
 from samestep.task import LossResult, Phase, Task
+from samestep.tuning.memory_format import restore_strides, strides_to_keep
 
 _NO_OVERLAP = nullcontext()
 
@@ -58,7 +59,12 @@ class Work:
 
 class Passes:
     def __init__(
-        self, model: Model, phase: Phase, parameters: list[nn.Parameter], loss_scale: LossScale | None
+        self,
+        model: Model,
+        phase: Phase,
+        parameters: list[nn.Parameter],
+        loss_scale: LossScale | None,
+        update_only_reads: bool,
     ) -> None:
         self._model, self._setup = model, model.setup
         self._phase = phase
@@ -69,6 +75,9 @@ class Passes:
         own = set(parameters)
         self._foreign = [parameter for parameter in self._setup.task.parameters() if parameter not in own]
         self._num_micro_batches = len(self._setup.config.micro_batch_sizes)
+        is_alone = self._setup.world.size == 1  # or else the update gets the exchange's copies
+        self._rewrites_gradients = len(self._setup.own_positions) > 1 or (is_alone and not update_only_reads)
+        self._strides = strides_to_keep(p for p in self._setup.task.parameters() if not is_sharded(p))
         self.has_hook = type(self._setup.task).after_update is not Task.after_update
         self.dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
         self._array_type = np.float64 if self.dtype == torch.float64 else np.float32
@@ -89,6 +98,8 @@ class Passes:
                 parameter.grad = self._model.stand_in(parameter).grad = None
         if buffers:
             buffers.remember()
+        if self._strides:
+            restore_strides(self._strides)
         world.in_training_pass = True
         try:
             with without_gradients(self._foreign + ([] if work.updates else self._parameters)), torch.enable_grad():
@@ -123,6 +134,8 @@ class Passes:
             model.expect_gradient_factor(weight / samples)
             with self._overlapping(work, exchange, factor):
                 self._backward(result.loss, samples / setup.config.batch_size)
+            if self._rewrites_gradients or factor is not None:
+                _separate_gradients(work.whole)
         gradients: Terms = [None] * len(work.whole)
         if apart or exchange:
             gradients = _weigh(_take_gradients(work.whole), factor)
@@ -141,7 +154,9 @@ class Passes:
             return _NO_OVERLAP
 
         def take(positions: list[int]) -> Terms:
-            latest = _weigh(_take_gradients([work.whole[position] for position in positions]), factor)
+            latest = _take_gradients([work.whole[position] for position in positions])
+            if factor is not None:  # the rest of the backward pass may still read this memory
+                latest = _weigh([None if gradient is None else gradient.clone() for gradient in latest], factor)
             return add_terms(work.terms.take_some(positions), latest)
 
         return sending_early(exchange, work.whole, take)
@@ -194,6 +209,16 @@ def _leave_out_if_zero(terms: Terms, weight: Tensor | float) -> Terms:
         for term in (term for term in terms if term is not None):
             term.masked_fill_(weight == 0, -0.0)
     return terms
+
+
+def _separate_gradients(parameters: list[nn.Parameter]) -> None:
+    """After `a.view(...) + b.view(...)`, autograd leaves both gradients in the same memory."""
+    seen = set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.layout == torch.strided:
+            if (address := gradient.untyped_storage().data_ptr()) in seen:
+                parameter.grad = gradient.clone()
+            seen.add(address)
 
 
 def _take_gradients(parameters: list[nn.Parameter]) -> Terms:

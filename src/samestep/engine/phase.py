@@ -43,7 +43,8 @@ class PhaseRunner:
         self.loss_scale = LossScale(self._world.device) if self._setup.config.precision == "fp16" else None
         self.has_outputs: bool | None = None
         self._schedule = schedule
-        self._passes = Passes(model, phase, parameters, self.loss_scale)
+        only_reads = optimizer is None or (optimizer.is_fused and not optimizer.settings.clip_norm)
+        self._passes = Passes(model, phase, parameters, self.loss_scale, only_reads and self.loss_scale is None)
         self._no_scalars = torch.zeros(3, dtype=self._passes.dtype, device=self._world.device)
         self._judge = Judge(model, parameters, optimizer, self.loss_scale)
         self._num_micro_batches = len(self._setup.config.micro_batch_sizes)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -28,6 +29,24 @@ def lay_out(task: nn.Module, wanted: str) -> None:
     if wanted == "channels_last" or (wanted == "auto" and _gains(convolutions) and _takes_any_layout(task)):
         for module in convolutions:
             module.weight.data = module.weight.data.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def strides_to_keep(parameters: Iterable[nn.Parameter]) -> list[tuple[nn.Parameter, tuple[int, ...]]]:
+    """Those of the dense parameters that have, or may be given, another layout than row order."""
+    return [
+        (parameter, parameter.stride())
+        for parameter in parameters
+        if parameter.layout == torch.strided and (parameter.dim() > 3 or not parameter.is_contiguous())
+        if parameter.stride() == torch.empty_like(parameter, device="meta").stride()
+    ]
+
+
+def restore_strides(kept: list[tuple[nn.Parameter, tuple[int, ...]]]) -> None:
+    """`weight.data = mask * weight.data`, or another trainer, can change a layout. Fused optimisers would not notice,
+    and would pair each weight with another's state."""
+    for parameter, strides in kept:
+        if parameter.stride() != strides:
+            parameter.data = parameter.data.new_empty_strided(parameter.shape, strides).copy_(parameter.data)
 
 
 def _gains(convolutions: list[nn.Module]) -> bool:
