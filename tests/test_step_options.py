@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 import samestep
 from harness import NOISY, Run, assert_same_bits
 from samestep.data.order import DataOrder
+from samestep.optim.fused import Fused
+from samestep.optim.lamb import Lamb
 
 DATA = torch.randn(64, 4, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 
@@ -112,6 +115,46 @@ def test_initialize_is_for_a_fresh_start_alone(tmp_path):
     for steps in (1, 2):
         train(tmp_path, Fit(), {"initialize": lambda: calls.append(1)}, steps=steps)
     assert calls == [1]
+
+
+def test_harmless_options_are_a_list():
+    with pytest.raises(samestep.InputError, match="a list of names"):
+        samestep.Job(Fit(), DATA, harmless_options="pictures")
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda task: pickle.loads(pickle.dumps(task))])
+def test_a_copy_made_between_steps_keeps_its_own_weights(duplicate, tmp_path):
+    task, config = Fit(), {"steps": 3, "workers": 0, "ema": True, "activation_checkpointing": "net"}
+    copies = [
+        (duplicate(task), task.net(DATA)) for _ in samestep.Trainer(samestep.Job(task, DATA), config, tmp_path).steps()
+    ]
+    assert [torch.equal(twin.net(DATA), then) for twin, then in copies] == [True] * 3
+
+
+def test_lamb_rounds_a_tensor_the_same_whatever_its_neighbours_and_its_gradients_strides():
+    def trained(strides, neighbours):
+        weight, others = nn.Parameter(DATA[:, :1].float()), [nn.Parameter(DATA.clone()) for _ in range(neighbours)]
+        optimizer = Lamb([weight, *others], lr=0.5, max_grad_norm=None)
+        for column in DATA.float().T:
+            weight.grad = column.contiguous().as_strided((64, 1), strides)
+            for other in others:
+                other.grad = DATA.clone()
+            optimizer.step()
+        return weight
+
+    assert torch.equal(trained((1, 1), 0), trained((1, 64), 0)) and torch.equal(trained((1, 1), 0), trained((1, 1), 1))
+
+
+def test_fused_adam_counts_some_parameters_steps_without_reading_the_device():
+    used, unused = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2))
+    optimizer = Fused("adam", [{"params": [used, unused]}], lr=0.1, betas=(0.9, 0.9), eps=1e-8, weight_decay=0.0)
+    used.grad = torch.ones(2)
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        for skip in (0.0, 1.0):
+            optimizer.found_inf = torch.tensor(skip)
+            optimizer.step()
+    reads = [event for event in profile.function_events if event.name == "aten::item" and event.cpu_parent is None]
+    assert not reads and optimizer.state[used]["step"] == 1
 
 
 def test_trainers_stepped_in_turn_keep_their_own_switches(tmp_path):

@@ -1,6 +1,7 @@
 """What makes a task faster gives what plain PyTorch gives."""
 
 import copy
+import functools
 import json
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd import forward_ad
 
 import samestep
 from harness import NOISY, TASKS, assert_close, assert_same_bits
@@ -61,18 +63,79 @@ def test_faster_convolutions_have_the_same_first_and_second_derivatives(layer, i
 @pytest.mark.parametrize("kind", [nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Mish])
 def test_an_activation_leaves_its_place_only_where_nothing_can_tell(kind):
     plain = nn.Sequential(nn.BatchNorm2d(2), kind(inplace=True), nn.Dropout(0.0, inplace=True), kind(inplace=True))
-    tuned, x, seen = copy.deepcopy(plain), 4 * torch.randn(3, 2, 5, 5), []
+    tuned, x, seen, versions = copy.deepcopy(plain), 4 * torch.randn(3, 2, 5, 5), [], []
 
     def results(net):
         y = net(x)
         return y, torch.autograd.grad(y.square().sum(), list(net.parameters()))
 
     with faster_layers(tuned):
-        assert ["forward" in vars(layer) for layer in tuned] == [False, True, False, False]
+        assert ["forward" in vars(layer) for layer in tuned] == [False] * 4 and "forward" in vars(tuned)
         torch.testing.assert_close(results(tuned), results(plain), rtol=0, atol=0)
-        assert tuned[1](inputs := tuned[0](x)) is not inputs
+        assert tuned[1](inputs := tuned[0](x)) is inputs  # a loop of the user's may keep each layer's result
+        tuned[2].register_forward_pre_hook(lambda layer, inputs: versions.append(inputs[0]._version))
+        tuned(x)
+        assert versions == [0]
         tuned[0].register_forward_hook(lambda layer, inputs, output: seen.append(output))
         assert tuned(x) is seen[0]
+
+
+@pytest.fixture
+def narrow_layers_are_tuned(monkeypatch):
+    limits = convolutions._Limits(1, 1, 1, 1e9)
+    monkeypatch.setitem(convolutions._LIMITS, torch.backends.cpu.get_cpu_capability(), limits)
+
+
+def test_faster_convolutions_take_other_kinds_of_derivative(narrow_layers_are_tuned):
+    layer, x = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last), torch.randn(1, 3, 4, 4)
+
+    def results():
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+        return tangent, torch.autograd.functional.jacobian(layer, x, vectorize=True)
+
+    with faster_layers(layer):
+        found = results()
+    torch.testing.assert_close(found, results())
+
+
+def test_a_shared_layer_is_tuned_until_its_last_trainer_ends_and_a_copy_is_not(narrow_layers_are_tuned):
+    layer, x = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last), torch.randn(1, 3, 4, 4)
+    (first := faster_layers(layer)).__enter__()
+    with faster_layers(layer):
+        first.__exit__(None, None, None)
+        assert "Convolution" not in layer(x).grad_fn.name()
+        assert (twin := copy.deepcopy(layer)).forward == nn.Conv2d.forward.__get__(twin)
+    assert "forward" not in vars(layer)
+
+
+class Pruned(samestep.Task):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.Conv2d(3, 3, 3, padding=1))
+        self.images = torch.randn(8, 3, 6, 6)
+
+    def before_step(self):
+        if self.step == 2:
+            self.net[0].weight.data = torch.ones(3, 3, 3, 3).tril() * self.net[0].weight.data
+
+    def loss(self, batch):
+        return (self.net(batch) - batch).square().mean()
+
+    def fit(self, folder, **config):
+        config = {"batch_size": 2, "workers": 0, "memory_format": "channels_last", **config}
+        samestep.Trainer(samestep.Job(self, self.images), config, folder).fit()
+        return self.state_dict()
+
+
+def test_a_weight_that_is_given_new_data_keeps_its_optimiser_state(tmp_path):
+    torch.testing.assert_close(Pruned().fit(tmp_path / "a"), Pruned().fit(tmp_path / "b", memory_format="as_built"))
+
+
+def test_a_recomputed_convolution_is_tuned_as_any_other(narrow_layers_are_tuned, tmp_path):
+    recomputed = Pruned().fit(tmp_path / "a", activation_checkpointing="net.*")
+    torch.testing.assert_close(recomputed, Pruned().fit(tmp_path / "b"), rtol=0, atol=0)
 
 
 def test_winograd_rounds_about_as_a_plain_sum_does():
@@ -120,7 +183,7 @@ def test_channels_last_is_chosen_only_for_code_that_takes_it(new_run, tmp_path):
 OVERLAP = {"recipe": f"{TASKS / 'overlap.py'}:build", "steps": 5, "batch_size": 10, "micro_batch_size": 2, "workers": 0}
 
 
-@pytest.mark.parametrize("twist", ["none", "weighted", "unused", "reentrant"])
+@pytest.mark.parametrize("twist", ["none", "weighted", "unused", "reentrant", "views"])
 def test_gradients_sent_during_backward_add_up_to_the_same(twist, new_run):
     one, three = (new_run(OVERLAP, str(n), options={"twist": twist}).train(nproc=n) for n in (1, 3))
     assert_close(three, one)
@@ -166,6 +229,16 @@ def test_the_cache_never_changes_a_sample_and_keeps_to_its_size(requests, size):
 def test_only_what_follows_from_its_arguments_is_cached():
     with pytest.raises(samestep.InputError, match="top of a module"):
         samestep.cached(lambda: np.zeros(1))
+
+
+def test_cached_functions_of_one_name_are_kept_apart(monkeypatch):
+    def times(factor):
+        return samestep.cached(functools.wraps(drawn)(lambda number: factor * np.full(1, number)))
+
+    cache = SampleCache.create(10**5, b"x" * 16)
+    monkeypatch.setattr(SampleCache, "current", cache)
+    assert (times(2)(5), times(3)(5)) == (10, 15)
+    cache.close()
 
 
 def test_ranks_and_workers_share_one_cache(new_run, tmp_path):

@@ -143,6 +143,10 @@ class Task(nn.Module):
     _media_sink: Callable[[str, str, Tensor], None] | None = None
     _latest_values: dict[str, float] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle does not take the running trainer with it."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_media_sink"}
+
     def loss(self, batch: Any) -> Tensor | Mapping[str, Any]:
         """The mean loss of a micro-batch: a scalar, or a dict with "loss" whose other scalars are logged."""
         raise InputError(f"{type(self).__name__} needs a method loss(self, batch), or phases(self).")
@@ -241,6 +245,8 @@ class Job:
         members |= {"ema"} if not isinstance(self.task.ema, Task | None) else set()
         if taken := members & {"step", "total_steps", "ema"}:
             raise InputError(f"samestep sets `self.{min(taken)}` on a task. Give yours another name.")
+        if isinstance(self.harmless_options, str):
+            raise InputError(f"A Job's harmless_options is a list of names, such as [{self.harmless_options!r}].")
         if self.train is None and not self._val_sets:
             raise InputError("A Job needs data: give it train=, val= or both.")
         for name, dataset in self._val_sets.items():

@@ -1,7 +1,9 @@
 """Changes to how some of a task's modules run: shared batch norm, recomputed activations, compilation."""
 
 import contextlib
+import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from samestep.engine.setup import Setup
 from samestep.errors import InputError
 from samestep.parallel.batch_norm import SharedStatistics
 from samestep.parallel.shards import is_called
+from samestep.tuning.layers import has_own_forward, tuned_forward
 
 logger = logging.getLogger(__name__)
 
@@ -74,19 +77,19 @@ def called_modules(task: nn.Module, wanted: list[str], key: str) -> list[str]:
 
 
 def _recompute(module: nn.Module) -> None:
-    inner = module.forward
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return inner(*args, **kwargs)
-        if torch.compiler.is_compiling():  # the compiler recomputes without side effects by itself
-            return checkpoint(inner, *args, use_reentrant=False, **kwargs)
-        before = [(m, name, b.clone()) for m in module.modules() for name, b in m._buffers.items() if b is not None]
-        contexts = (contextlib.nullcontext(), _EarlierBuffers(before))
-        return checkpoint(inner, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
-
-    module.forward = forward
+    inner = module.forward if has_own_forward(module) else functools.partial(tuned_forward, module)
+    module.forward = functools.partial(_recomputed, module, inner)  # unlike a closure, it follows a deep copy
     vars(module)[_ADAPTED] = True
+
+
+def _recomputed(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return inner(*args, **kwargs)
+    if torch.compiler.is_compiling():  # the compiler recomputes without side effects by itself
+        return checkpoint(inner, *args, use_reentrant=False, **kwargs)
+    before = [(m, name, b.clone()) for m in module.modules() for name, b in m._buffers.items() if b is not None]
+    contexts = (contextlib.nullcontext(), _EarlierBuffers(before))
+    return checkpoint(inner, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
 
 class _EarlierBuffers:

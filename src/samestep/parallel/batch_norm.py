@@ -1,6 +1,7 @@
 """Batch norm whose statistics span a group of processes, on any device. PyTorch's own takes only GPU tensors."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,11 +23,11 @@ class SharedStatistics(TorchFunctionMode):
         """What this process will multiply the gradients of its present micro-batch by, after backward."""
 
     def install(self, layer: nn.Module) -> None:
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             with self:
                 return type(layer).forward(layer, *args, **kwargs)
 
-        layer.forward = torch.compiler.disable(forward)
+        layer.forward = MethodType(torch.compiler.disable(forward), layer)  # unlike a closure, it follows a deep copy
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._batch_norm if function is F.batch_norm else function)(*args, **(kwargs or {}))

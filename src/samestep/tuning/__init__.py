@@ -1,1 +1,1 @@
-"""Making any task faster, in ways that change nothing but the rounding."""
+"""Making any task faster, in ways that change only the rounding and which random number meets which element."""

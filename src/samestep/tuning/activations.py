@@ -1,7 +1,5 @@
 """In-place activations whose gradient needs their input. Autograd copies it first, so out of place is a pass less."""
 
-import functools
-from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -18,17 +16,30 @@ _OUT_OF_PLACE: dict[type, Callable[[Tensor], Tensor]] = {
 
 
 def faster_forwards(task: nn.Module) -> dict[nn.Module, Callable[[Any, Tensor], Tensor]]:
-    """Only right after a batch norm in a sequence, where no other code holds the input and could see it change."""
-    uses = Counter(module for _, module in task.named_modules(remove_duplicate=False))
+    """Only right after a batch norm and in a sequence's own pass: other code could hold the input and see it change."""
     return {
-        layer: functools.partial(_out_of_place, norm)
-        for sequence in uses
+        sequence: _run_sequence
+        for sequence in task.modules()
         if isinstance(sequence, nn.Sequential) and type(sequence).forward is nn.Sequential.forward
-        for norm, layer in pairwise(sequence)
-        if type(norm) is nn.BatchNorm2d and type(layer) in _OUT_OF_PLACE and layer.inplace and uses[layer] == 1
+        if any(_copies_input(*pair) for pair in pairwise(sequence))
     }
 
 
-def _out_of_place(norm: nn.Module, layer: Any, x: Tensor) -> Tensor:
-    is_watched = norm._forward_hooks or layer._forward_pre_hooks or layer._forward_hooks
-    return type(layer).forward(layer, x) if is_watched or not x.requires_grad else _OUT_OF_PLACE[type(layer)](x)
+def _copies_input(before: nn.Module | None, layer: Any) -> bool:
+    return type(before) is nn.BatchNorm2d and type(layer) in _OUT_OF_PLACE and layer.inplace
+
+
+def _run_sequence(sequence: nn.Sequential, x: Tensor) -> Tensor:
+    before = None
+    for layer in sequence:
+        if _copies_input(before, layer) and x.requires_grad and not _is_watched(before, layer):
+            x = _OUT_OF_PLACE[type(layer)](x)
+        else:
+            x = layer(x)
+        before = layer
+    return x
+
+
+def _is_watched(norm: Any, layer: nn.Module) -> bool:
+    hooks = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
+    return any((*hooks, norm._forward_hooks, "forward" in vars(layer), nn.modules.module._has_any_global_hook()))

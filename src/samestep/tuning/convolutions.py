@@ -78,6 +78,10 @@ class _OwnWeightGradient(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         """Made of differentiable operators, so that a gradient penalty works."""
         (x, weight), (for_x, _, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+        if torch._C._functorch.is_legacy_batchedtensor(dy) or torch._C._are_functorch_transforms_active():
+            # A vectorised Jacobian. Its fallback for this operator needs all three results.
+            dx, dw, db = torch.ops.aten.convolution_backward(dy, x, weight, [dy.shape[1]], *ctx.geometry, [True] * 3)
+            return dx, dw, db if for_bias else None, None, None
         dy = dy.contiguous(memory_format=torch.channels_last)
         dx = (
             torch.ops.aten.convolution_backward(dy, x, weight, None, *ctx.geometry, [True, False, False])[0]
