@@ -22,6 +22,8 @@ class Profiler:
         self._first = 0
         if settings and settings.after >= setup.size.total_steps:
             logger.warning("profile.after is %d, and the run ends before that, so there is no trace.", settings.after)
+        elif settings and setup.task.step >= self._steps.stop and not folder.exists():
+            logger.warning("profile.after is %d, and the run is past that, so there is no trace.", settings.after)
 
     def before_step(self, steps_done: int) -> None:
         if steps_done not in self._steps:
