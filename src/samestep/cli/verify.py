@@ -117,7 +117,8 @@ class _Trials:
             causes += [(_OUTSIDE if "resumed" in failed else _PER_PROCESS).format(abridge(state))] if state else []
             causes = causes or [_NO_SUSPECT]
         if "elsewhere" in failed:
-            follows_listing = not self._run("reversed", reverses_listings=True).is_equal
+            # Not by reversing alone: a set that is filled from a listing follows that order too.
+            follows_listing = self._run("rehashed", in_new_interpreter=True).is_equal
             causes.append(
                 _UNSORTED.format(f", at {abridge(listings, 3)}" if listings else "") if follows_listing else _SET_ORDER
             )
