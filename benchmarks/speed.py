@@ -96,6 +96,7 @@ def processes(rounds: int) -> None:
         "the same, bitwise": Entry("samestep", PAIR, {"bitwise": True}),
         "plain DDP": Entry("plain", PAIR),
         "samestep, one process": Entry("samestep"),
+        "two such jobs at once": Entry("samestep", 2, apart=True),
         "plain, one process": Entry("plain"),
     }
     compare_steps("ResNet-18, 16×160×160 for each process", "resnet_step", entries, 1, 10 * rounds, 1e3)

@@ -24,6 +24,8 @@ class Entry:
     contender: str
     processes: int = 1
     settings: dict[str, object] = field(default_factory=dict)
+    apart: bool = False
+    """The processes work at the same time, each on a job of its own."""
     seconds: list[float] = field(default_factory=list)
     """For one step, in each turn after the first."""
     peak_mb: list[float] = field(default_factory=list)
@@ -60,11 +62,12 @@ def _started(work: str, entry: Entry) -> Iterator[tuple[list[Connection], Path]]
         for rank in range(entry.processes):
             job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": entry.processes, "LOCAL_WORLD_SIZE": entry.processes}
             job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
-            environment = {"OMP_NUM_THREADS": "1"} | (
-                {k: str(v) for k, v in job.items()} if entry.processes > 1 else {}
-            )
+            is_one_job = entry.processes > 1 and not entry.apart
+            environment = {"OMP_NUM_THREADS": "1"} | {key: str(value) for key, value in job.items() if is_one_job}
             ours, theirs = context.Pipe()
-            ranks.append(context.Process(target=_rank, args=(work, entry, environment, Path(out), theirs)))
+            folder = Path(out, str(rank if entry.apart else 0))
+            folder.mkdir(exist_ok=True)
+            ranks.append(context.Process(target=_rank, args=(work, entry, environment, folder, theirs)))
             ranks[-1].start()
             theirs.close()
             pipes.append(ours)
@@ -89,6 +92,6 @@ def take_turns(work: str, entries: dict[str, Entry], steps: int, rounds: int) ->
                 try:
                     seconds, peaks = zip(*(pipe.recv() for pipe in pipes), strict=True)
                 except EOFError:
-                    sys.exit(f"{name} failed:\n" + "".join(file.read_text() for file in out.glob("output-*")))
+                    sys.exit(f"{name} failed:\n" + "".join(file.read_text() for file in out.rglob("output-*")))
                 entries[name].peak_mb.append(max(peaks))
                 entries[name].seconds += [max(seconds) / steps] if turn else []
