@@ -206,7 +206,9 @@ def test_timm_features_come_from_the_published_file_or_from_the_users(tmp_path, 
     assert filled(images[..., :48, :64])[0].isfinite().all()
 
 
-@pytest.mark.parametrize(("model", "stage", "text"), [("resnet19", 0, "has no"), ("test_resnet", 9, "indices=.9")])
+@pytest.mark.parametrize(
+    ("model", "stage", "text"), [("resnet19", 0, "there is no network"), ("test_resnet", 9, "indices=.9")]
+)
 def test_a_wrong_timm_model_or_stage_is_explained(model, stage, text):
     with pytest.raises(samestep.InputError, match=text):
         TimmFeatures(model, [stage], pretrained=False)
