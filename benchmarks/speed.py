@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or CUDA could not be used after a fork
@@ -109,15 +110,16 @@ def memory(rounds: int) -> None:
     print_table(["ResNet-18, peak MB", "After 4 steps", "After 40"], rows)
 
 
-def fine_tuning(rounds: int) -> None:
-    for work, model in (("mobilenet_v2", "mobilenetv2"), ("resnet18", "resnet")):
-        options = {"data": DATA / "photos", "model": model, "pretrained": "false", "image_size": IMAGE_SIZE}
-        options |= {"random_crop": 0.5, "flip": "true"}
-        command = [*SAMESTEP, "train", "classification", *(f"options.{key}={value}" for key, value in options.items())]
-        command += [f"batch_size={16 * PAIR}", "micro_batch_size=16", "--nproc", PAIR, "--out"]
-        commands = {"samestep": lambda out, command=command: run([*command, out])}
-        commands |= {name: under_torchrun(work, name) for name in PEERS}
-        compare_commands(f"{work}, three epochs at {IMAGE_SIZE} px", commands, rounds)
+def fine_tuning(work: str, model: str, rounds: int) -> None:
+    if not (DATA / "photos").is_dir():
+        print("Fine-tuning needs the photos: point SAMESTEP_TEST_DATA at the folder that holds them.")
+        return
+    options = {"data": DATA / "photos", "model": model, "pretrained": "false", "image_size": IMAGE_SIZE}
+    options |= {"random_crop": 0.5, "flip": "true"}
+    command = [*SAMESTEP, "train", "classification", *(f"options.{key}={value}" for key, value in options.items())]
+    command += [f"batch_size={16 * PAIR}", "micro_batch_size=16", "--nproc", PAIR, "--out"]
+    commands = {"samestep": lambda out: run([*command, out])} | {name: under_torchrun(work, name) for name in PEERS}
+    compare_commands(f"{work}, three epochs at {IMAGE_SIZE} px", commands, rounds)
 
 
 def start_up(rounds: int) -> None:
@@ -162,7 +164,10 @@ def many_files(rounds: int) -> None:
     print_table(["Files", "Seconds to the first step", "ms a step", "Peak MB"], rows)
 
 
-PARTS = {part.__name__: part for part in (tiny, networks, processes, memory, start_up, many_files, fine_tuning)}
+PARTS = {part.__name__: part for part in (tiny, networks, processes, memory, start_up, many_files)} | {
+    "fine_tune_mobilenet": partial(fine_tuning, "mobilenet_v2", "mobilenetv2"),
+    "fine_tune_resnet": partial(fine_tuning, "resnet18", "resnet"),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -173,7 +178,4 @@ if __name__ == "__main__":
         parser.error(f"there is no part '{min(unknown)}'")
     print(f"PyTorch {torch.__version__}, {os.cpu_count()} cores, {torch.cuda.device_count()} GPU(s)\n", flush=True)
     for part in arguments.parts or PARTS:
-        if part == "fine_tuning" and not (DATA / "photos").is_dir():
-            print("Fine-tuning needs the photos: point SAMESTEP_TEST_DATA at the folder that holds them.")
-        else:
-            PARTS[part](arguments.rounds)
+        PARTS[part](arguments.rounds)
