@@ -26,6 +26,7 @@ SUMMARY = "summary.json"
 _RENEWAL_SECONDS = 3.0
 _LEASE_SECONDS = 10.0
 _CHUNK_BYTES = 8 << 20
+_ANSWER_SECONDS = 120
 
 
 class RemoteFolder:
@@ -40,6 +41,9 @@ class RemoteFolder:
             )
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot use {url}: {error}. For s3://, install s3fs.") from None
+        if hasattr(self._system, "read_timeout"):
+            # s3fs repeats a request after 15 seconds. The first may still land later, on top of newer content.
+            self._system.read_timeout = max(self._system.read_timeout, min(patience_seconds, _ANSWER_SECONDS))
         self._has_folders = "file" in self._system.protocol
         self._sent: dict[str, tuple[int, int]] = {}
         self.damaged: dict[int, str] = {}
