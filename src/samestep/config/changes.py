@@ -65,7 +65,7 @@ def compare_settings(old: dict[str, Any], new: dict[str, Any], harmless_options:
 def _alters_steps(key: str, old: Any, new: Any, config: dict[str, Any], harmless: list[str]) -> bool:
     if _is_among(key, harmless):
         return False
-    if key in ("threads", "compile", "tf32", "ema.device"):  # these change the rounding alone
+    if key in ("threads", "compile", "tf32", "ema.device"):  # these change the rounding, not the experiment
         return bool(config["bitwise"])
     return not is_relocation(key, old, new)
 

@@ -15,8 +15,9 @@ from samestep.engine.preparation import without_gradients
 from samestep.engine.side_results import SideResults
 from samestep.errors import InputError
 from samestep.optim.loss_scale import LossScale
-from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms, dense_strides
+from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms
 from samestep.parallel.shards import is_sharded
+from samestep.strides import dense_strides
 from samestep.task import LossResult, Phase, Task
 from samestep.tuning.memory_format import restore_strides, strides_to_keep
 

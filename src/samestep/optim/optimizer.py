@@ -16,6 +16,7 @@ from samestep.optim.lamb import Lamb
 from samestep.optim.lars import Lars
 from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings
 from samestep.patterns import matches
+from samestep.strides import is_dense
 
 _FUSABLE: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _BUILT_IN: dict[str, Any] = {**_FUSABLE, "lamb": Lamb, "lars": Lars}
@@ -71,8 +72,7 @@ def _arguments(settings: OptimizerSettings, factory: Any, key: str) -> dict[str,
 
 def _can_fuse(parameter: Tensor) -> bool:
     # The fused kernels walk memory in a straight line.
-    dense = parameter.stride() == torch.empty_like(parameter, device="meta").stride()
-    return dense and parameter.dtype in (torch.float32, torch.float64) and type(parameter) is nn.Parameter
+    return is_dense(parameter) and parameter.dtype in (torch.float32, torch.float64) and type(parameter) is nn.Parameter
 
 
 class Optimizer:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from samestep.parallel import tree
 from samestep.parallel.world import World
+from samestep.strides import dense_strides
 
 # A missing tensor is one that nothing contributed to, such as the gradient of an unused parameter.
 Terms = list[Tensor | None]
@@ -88,11 +89,6 @@ class _Bucket:
                 sources.append(term)
         if targets:
             torch._foreach_copy_(targets, sources)
-
-
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The layout that autograd gives a gradient: the parameter's own, unless that has gaps or overlaps."""
-    return torch.empty_like(tensor, device="meta").stride()
 
 
 def _full_buckets(like: Sequence[Tensor], count: int) -> Iterator[list[int]]:

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from samestep.strides import is_dense
+
 logger = logging.getLogger(__name__)
 
 _FEWEST_CONVOLUTIONS = 6
@@ -37,7 +39,7 @@ def strides_to_keep(parameters: Iterable[nn.Parameter]) -> list[tuple[nn.Paramet
         (parameter, parameter.stride())
         for parameter in parameters
         if parameter.layout == torch.strided and (parameter.dim() > 3 or not parameter.is_contiguous())
-        if parameter.stride() == torch.empty_like(parameter, device="meta").stride()
+        if is_dense(parameter)
     ]
 
 

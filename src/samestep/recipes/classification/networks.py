@@ -11,9 +11,7 @@ from torchvision import models
 
 import samestep
 from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
-from samestep.recipes.common.timm_models import card_of, in_one_line
-
-TIMM_ERRORS = (RuntimeError, AssertionError, LookupError, ValueError, TypeError)
+from samestep.recipes.common.timm_models import TIMM_ERRORS, card_of, in_one_line
 
 
 @dataclass(frozen=True)

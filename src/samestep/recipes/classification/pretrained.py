@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import samestep
-from samestep.recipes.classification.networks import REFERENCES, TIMM_ERRORS, Network
+from samestep.recipes.classification.networks import REFERENCES, Network
 from samestep.recipes.common import downloads
-from samestep.recipes.common.timm_models import in_one_line, published
+from samestep.recipes.common.timm_models import TIMM_ERRORS, in_one_line, published
 
 
 def load_body(network: Network, weights: Path | None = None) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import samestep
 from samestep.recipes.common import downloads
 
+TIMM_ERRORS = (RuntimeError, AssertionError, LookupError, ValueError, TypeError)
+
 
 def card_of(model: str, key: str = "model", others: Sequence[str] = ()) -> Any:
     """What timm knows of a model: its input's size and scaling, and where its weights are.
@@ -34,7 +36,7 @@ def create(model: str, pretrained: bool, **arguments: Any) -> Any:
     source = {"state_dict": samestep.load_weights(published(model))} if pretrained else None
     try:
         network = timm.create_model(model, pretrained, pretrained_cfg_overlay=source, **arguments)
-    except (RuntimeError, AssertionError, LookupError, ValueError, TypeError) as error:
+    except TIMM_ERRORS as error:
         wanted = ", ".join(f"{name}={value}" for name, value in arguments.items())
         text = f"timm cannot make '{model}' with {wanted}: {in_one_line(error)}"
         raise samestep.InputError(text, key="model") from None
