@@ -1,0 +1,95 @@
+"""The working tree beside a release, on the same machine. The tasks are the release's too."""
+
+import shutil
+
+import pytest
+
+from harness import GAN, NOISY, Command, Run, assert_same_bits, make_run, real_data
+
+BLOCKS = {
+    **NOISY,
+    "recipe": "blocks.py:build",
+    "batch_size": 10,
+    "micro_batch_size": 2,
+    "eval": {"every": 4, "batch_size": 3},
+}
+OVERLAP = {"recipe": "overlap.py:build", "steps": 12, "batch_size": 12, "micro_batch_size": 2, "workers": 0}
+LAMB = {"name": "lamb", "lr": 0.01, "groups": [{"match": "*.bias", "lr_scale": 2, "weight_decay": 0}]}
+ADAPTIVE = {"name": "sgd", "lr": 0.05, "clip_norm": 0.5, "adaptive_accumulation": {"max_batches": 3}}
+
+# Each with the processes that it runs on.
+JOBS = {
+    "buffers and ema": (NOISY, 1, 3),
+    "bitwise": ({**NOISY, "bitwise": True, "workers": 1}, 1, 3),
+    "phases": (GAN, 1, 3),
+    "phases, bitwise": ({**GAN, "bitwise": True}, 3),
+    "loss weights": (BLOCKS, 1, 3),
+    "loss weights, bitwise": ({**BLOCKS, "bitwise": True, "optimizer": LAMB}, 3),
+    "fp16": ({**NOISY, "precision": "fp16"}, 1, 3),
+    "bf16, averaged evaluation": ({**NOISY, "precision": "bf16", "eval": {"every": 4, "weights": "ema"}}, 1),
+    "sharded optimizer": ({**GAN, "sharding": "optimizer"}, 3),
+    "sharded fully": ({**BLOCKS, "sharding": "full", "sharding_units": ["blocks"]}, 3),
+    "shared batch norm": ({**NOISY, "micro_batch_size": 6, "shared_batch_norm": True}, 3),
+    "recomputed, adaptive": ({**NOISY, "activation_checkpointing": ["net"], "optimizer": ADAPTIVE}, 1),
+    "overlapped": ({**OVERLAP, "options": {"twist": "weighted"}}, 3),
+    "an idle process": ({**NOISY, "micro_batch_size": 9, "optimizer": {"name": "lion"}}, 3),
+}
+
+# The data set, its place in the options, and what keeps a few steps short.
+PHOTOS, SMALL_BATCH = ("photos", "options.data={}"), ("batch_size=4", "micro_batch_size=2")
+PAIRS = ("super-resolution", "options.data={}/T91", "options.val_data={}/Set5/HR")
+RECIPES = {
+    "audio-quantizer/small": ("audio", "options.data={}/recordings"),
+    "byol/small": (*PHOTOS, "options.val_dataset.limit=20"),
+    "classification/small": (*PHOTOS, "options.pretrained=false", "options.image_size=64", "options.eval_size=32"),
+    "climate/small": (None, "options.data={}"),
+    "diffusion/small": (*PHOTOS, "options.val_dataset.limit=2", "options.vars.sampling_steps=2"),
+    "esrgan/small": (*PAIRS, "options.networks.features.pretrained=false"),
+    "forecasting/small": ("argoverse1", "options.data={}"),
+    "segmentation/small": ("streets", "options.data={}", "options.eval_scales=[0.1]"),
+    "super-resolution/small": PAIRS,
+}
+
+
+def killed_at(run, step, out):
+    """A copy of a finished run, as a kill soon after this step's checkpoint would have left it."""
+    shutil.copytree(run.out, out)
+    for file in (*out.glob("*.safetensors"), out / "summary.json"):
+        file.unlink()
+    killed = Run(out, run.config)
+    assert step in killed.saved_steps()
+    for saved, folder in zip(killed.saved_steps(), killed.checkpoints(), strict=True):
+        if saved > step:
+            shutil.rmtree(folder)
+    return killed
+
+
+def compare(release, source, settings, step, nproc, folder):
+    settings = [*settings, f"checkpoint.keep_every={step}", "device=cpu"]
+    released = Run(folder / "released", source)
+    release.command(["samestep", "train", source, *settings, "--out", released.out, "--nproc", nproc], folder).expect(0)
+    fresh, resumed = Run(folder / "fresh", source), killed_at(released, step, folder / "resumed")
+    fresh.train(*settings, nproc=nproc)
+    resumed.start(*settings, nproc=nproc).expect(0, f"Resuming from step {step}.")
+    for run in (fresh, resumed):
+        assert_same_bits(run, released)
+        assert (run.out / "metrics.jsonl").read_bytes() == (released.out / "metrics.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize(("job", "nproc"), [(job, n) for job, (_, *counts) in JOBS.items() for n in counts])
+def test_a_job_has_the_bits_of_the_release(job, nproc, release, tmp_path):
+    config = JOBS[job][0]
+    recipe = release.root / "tests" / "tasks" / config["recipe"].rpartition("/")[2]
+    compare(release, make_run(tmp_path, "job", config, recipe=str(recipe)).config, [], 7, nproc, tmp_path)
+
+
+@pytest.mark.parametrize("preset", RECIPES)
+def test_a_recipe_has_the_bits_of_the_release(preset, release, tmp_path):
+    name, *options = RECIPES[preset]
+    data = real_data(name) if name else tmp_path / "data"
+    if name is None:
+        Command(["climate", "synthesize", data], tmp_path).expect(0)
+    source = shutil.copy(next(release.root.glob(f"src/samestep/recipes/*/presets/{preset}.yaml")), tmp_path)
+    settings = [option.format(data) for option in options]
+    settings += [*SMALL_BATCH, "steps=3", "eval.every=null", "log.every=1", "workers=0"]
+    compare(release, source, settings, 2, 1, tmp_path)
