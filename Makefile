@@ -5,20 +5,27 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: bench demo docs test test-cluster test-gpu test-install test-slow lint
+.PHONY: bench demo docs test test-cluster test-gpu test-install test-null-gpu test-release test-slow lint
 
 demo: $(VENV)/.demo
 	rm -rf runs/demo
 	$(BIN)/samestep train examples/digits.yaml --out runs/demo --nproc 2 device=cpu
 
 test: $(VENV)/.dev
-	$(PYTEST) -m "not cluster and not install and not gpu and not slow" --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not cluster and not install and not gpu and not null_gpu and not release and not slow" --numprocesses 2 --dist loadfile
+
+# The working tree beside each release, which is taken from the git history.
+test-release: $(VENV)/.dev
+	$(PYTEST) -m release --numprocesses 2
+
+# PyTorch's CUDA host code without a device. Needs gcc.
+test-null-gpu: $(VENV)/.dev
+	$(PYTEST) -m null_gpu --numprocesses 2
 
 # Real launchers and servers, in network namespaces. Needs root on Debian or Ubuntu.
-# Their timeouts can expire on a busy machine, so a failed test is run once more, alone.
 test-cluster: $(VENV)/.dev
 	bash tests/install_programs.sh $(abspath $(VENV))
-	$(PYTEST) -m cluster --numprocesses 2 || $(PYTEST) -m cluster --last-failed
+	$(PYTEST) -m cluster --numprocesses 2
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow
@@ -26,11 +33,9 @@ test-slow: $(VENV)/.dev
 test-install: $(VENV)/.dev
 	$(PYTEST) -m install
 
-test-gpu: $(VENV)/.dev $(VENV)/.bench
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'PyTorch sees no GPU'"
-	$(PYTEST) -m gpu
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/speed.py tiny networks memory --rounds 1
+# With the Python and the PyTorch that are installed, and no network.
+test-gpu:
+	PYTHON=$(PYTHON) bash tests/gpu/run.sh
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src

@@ -18,7 +18,7 @@ from measuring import print_table, quiet
 from torch.utils import flop_counter
 
 import samestep
-from samestep.cli.rank import call_recipe
+from samestep.cli.job import call_recipe
 from samestep.cli.train import read_command
 from samestep.config.draft import read_source
 

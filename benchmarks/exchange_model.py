@@ -39,7 +39,7 @@ def one_step(like: list[torch.Tensor], ranks: int, bitwise: bool) -> tuple[Count
     world = SimpleNamespace(
         size=ranks,
         device=torch.device("meta"),
-        reads_freely=False,
+        is_cpu=False,
         all_reduce_later=lambda tensor: note("all-reduce", tensor, lambda: None),
         all_to_all=lambda tensor, rows_from: note(
             "all-to-all", tensor, tensor.new_empty(sum(rows_from), tensor.shape[1])

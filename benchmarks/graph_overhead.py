@@ -25,7 +25,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import samestep
-from samestep.config import presets, yaml_text
+from samestep.config import presets
+from samestep.fileio import yaml_text
 from samestep.recipes.graph.recipe import build
 
 PRESET = yaml_text.parse(Path(str(presets.find_preset("esrgan/small"))).read_text(), "esrgan/small")[0]

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import samestep
-from samestep.config import yaml_text
+from samestep.fileio import yaml_text
 
 ROOT = Path(__file__).resolve().parent.parent
 EXECUTE = "the arguments are a program's"
@@ -31,9 +31,10 @@ _server.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.optim",
-        "samestep.cli.rank",
+        "samestep.cli.job",
         "samestep.engine.trainer",
-        "samestep.cluster.local",
+        "samestep.launch.rank",
+        "samestep.launch.local",
         "harness",
     ]
 )

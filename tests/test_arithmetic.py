@@ -17,7 +17,7 @@ from samestep.optim.schedules import make_schedule
 from samestep.optim.settings import ScheduleSettings
 from samestep.parallel import tree
 from samestep.randomness import derive
-from samestep.units import Beat, RunSize, parse_quantity
+from samestep.units import RunSize, StepInterval, parse_quantity
 
 
 @given(st.integers(1, 300) | st.integers(65_530, 70_000), st.integers(0, 2**64 - 1))
@@ -73,7 +73,7 @@ def test_the_tree_is_the_same_however_it_is_shared(leaves, processes):
         parts += own.parts
         sizes.append(len(tree.share(leaves, rank, processes)))
     assert tree.merge(parts, leaves, pair) == [(0, leaves, halves(0, leaves))]
-    rows, plan = [part.value for part in parts], tree.Plan(leaves, processes)
+    rows, plan = [part.value for part in parts], tree.JoinOrder(leaves, processes)
     for left, right in plan.rounds:
         for a, b in zip(np.arange(len(rows))[left], np.arange(len(rows))[right], strict=True):
             rows[a] = pair(rows[a], rows[b])
@@ -93,9 +93,9 @@ def test_micro_batches_make_up_the_batch(batch_size, micro_batch_size):
 
 @given(st.integers(1, 500), st.integers(1, 64))
 def test_an_interval_in_samples_never_drifts(samples, batch_size):
-    beat = Beat(parse_quantity(f"{samples} samples", ("samples",), allow_zero=False), RunSize(batch_size, 1, 1))
+    beat = StepInterval(parse_quantity(f"{samples} samples", ("samples",), allow_zero=False), RunSize(batch_size, 1, 1))
     expected = sorted({math.ceil(k * samples / batch_size) for k in range(1, 100 * batch_size // samples + 1)})
-    assert [step for step in range(101) if beat.falls_on(step)] == expected
+    assert [step for step in range(101) if beat.ends_at(step)] == expected
 
 
 def rates(lr=1.0, total=40, **settings):

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import NOISY, TASKS, Command, assert_same_bits
-from samestep.checkpoint import encoding, files, tensor_file
+from samestep.checkpoint import encoding, tensor_file
+from samestep.fileio import files
 
 SAVING = {**NOISY, "bitwise": True, "checkpoint": {"every": 2}}
 

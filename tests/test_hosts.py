@@ -7,7 +7,7 @@ import pytest
 
 from harness import NOISY, Command, Run, assert_same_bits, free_port
 from samestep import InputError
-from samestep.cluster.launchers import find_member, first_host, tasks_per_node
+from samestep.launch.launchers import find_rank_info, first_host, tasks_per_node
 
 SAVING = {**NOISY, "bitwise": True, "checkpoint": {"every": 2}}
 
@@ -77,18 +77,18 @@ def test_places_on_several_nodes():
     slurm = {
         f"SLURM_{k}": str(v) for k, v in {**step, "STEP_TASKS_PER_NODE": "2(x3),1", "STEP_NODELIST": "n[08-11]"}.items()
     }
-    member = find_member(slurm)
+    member = find_rank_info(slurm)
     assert (member.rank, member.size, member.local_size, member.address) == (6, 7, 1, "n08")
-    assert find_member({**slurm, "SLURM_JOB_ID": "8"}).port != member.port
-    chosen = find_member({**slurm, "MASTER_ADDR": "fast-n08", "MASTER_PORT": "1234"})
+    assert find_rank_info({**slurm, "SLURM_JOB_ID": "8"}).port != member.port
+    chosen = find_rank_info({**slurm, "MASTER_ADDR": "fast-n08", "MASTER_PORT": "1234"})
     assert (chosen.address, chosen.port) == ("fast-n08", 1234)
-    pod = find_member({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "pod-0", "MASTER_PORT": "23456"})
+    pod = find_rank_info({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "pod-0", "MASTER_PORT": "23456"})
     assert (pod.local_rank, pod.local_size) == (0, 1)
     mpi = {
         f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": "2", "SIZE": "4", "LOCAL_RANK": "0", "LOCAL_SIZE": "2"}.items()
     }
     with pytest.raises(InputError, match="-x MASTER_ADDR"):
-        find_member(mpi)
+        find_rank_info(mpi)
 
 
 def test_doctor(tmp_path):

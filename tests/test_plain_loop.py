@@ -13,7 +13,7 @@ import samestep
 from harness import Run
 from samestep.data.order import DataOrder
 from samestep.parallel.world import connect
-from samestep.processes import Member
+from samestep.processes import RankInfo
 
 GENERATOR = torch.Generator().manual_seed(0)
 INPUTS = torch.randn(50, 5, generator=GENERATOR, dtype=torch.float64)
@@ -74,7 +74,7 @@ def assert_equal(weights, module):
 @pytest.fixture(params=["host", "accelerator"])
 def verdict_on(request, monkeypatch):
     """Runs the code that an accelerator takes too, in which the host does not learn how an update went."""
-    monkeypatch.setattr(connect(Member(), "cpu"), "reads_freely", request.param == "host")
+    monkeypatch.setattr(connect(RankInfo(), "cpu"), "is_cpu", request.param == "host")
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ class HostReads(TorchDispatchMode):
 
 @pytest.mark.parametrize(("name", "reads_a_step"), [("adamw", 0), ("sgd", 0), ("lamb", 1), ("lion", 1)])
 def test_host_synchronisations_between_log_lines(name, reads_a_step, tmp_path, monkeypatch):
-    monkeypatch.setattr(connect(Member(), "cpu"), "reads_freely", False)
+    monkeypatch.setattr(connect(RankInfo(), "cpu"), "is_cpu", False)
     config = {
         **BASE,
         "micro_batch_size": 4,

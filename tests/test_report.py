@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import EXECUTE, NOISY, Command, make_run
-from samestep.results import charts, curves
+from samestep.runs import charts, curves
 
 HOSTILE = '<img src=x onerror="window.hit=1"></script>'
 RECIPE = f"""

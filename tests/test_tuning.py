@@ -15,11 +15,11 @@ from torch.autograd import forward_ad
 
 import samestep
 from harness import NOISY, TASKS, assert_close, assert_same_bits
-from samestep.cluster import resources
+from samestep.cpu_kernels import convolutions, weight_gradients
+from samestep.cpu_kernels.layers import faster_layers
 from samestep.data.cache import SampleCache
-from samestep.processes import Member
-from samestep.tuning import convolutions, weight_gradients
-from samestep.tuning.layers import faster_layers
+from samestep.launch import resources
+from samestep.processes import RankInfo
 
 
 @st.composite
@@ -277,7 +277,7 @@ def test_a_control_group_limits_cores_and_cache(membership, limits, tmp_path, mo
     monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(resources, "_CONTROL_GROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)))
-    assert (resources.cores_for(Member()), resources.default_cache_bytes()) == (3, 1000)
+    assert (resources.cores_for(RankInfo()), resources.default_cache_bytes()) == (3, 1000)
 
 
 def test_a_run_says_where_its_time_went(tmp_path, capsys, monkeypatch):

@@ -16,10 +16,10 @@ from torch import nn
 import samestep
 from harness import NOISY, TASKS, Command, Run, make_run
 from samestep.cli.lr_find import _Losses
-from samestep.recipes.common.serving import Predictor
-from samestep.results.outputs import as_csv
-from samestep.results.prediction import Input, Prediction, _tell_apart
-from samestep.results.saved_run import SavedRun
+from samestep.runs.outputs import as_csv
+from samestep.runs.prediction import Input, Prediction, _tell_apart
+from samestep.runs.saved_run import SavedRun
+from samestep.serving import Predictor
 
 ARRAYS = """
 import samestep, torch

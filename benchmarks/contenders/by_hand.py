@@ -11,9 +11,9 @@ from contenders.works import Work
 
 @contextlib.contextmanager
 def tuning(work: Work) -> Iterator[None]:
-    from samestep.cluster.resources import tune_allocator
+    from samestep.cpu_kernels.layers import faster_layers
     from samestep.data.cache import SampleCache
-    from samestep.tuning.layers import faster_layers
+    from samestep.launch.resources import tune_allocator
 
     tune_allocator("cuda" if torch.cuda.is_available() else "cpu", memory_is_short=False)
     SampleCache.current = SampleCache.create(1 << 30, os.urandom(16))

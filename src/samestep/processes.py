@@ -20,7 +20,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
-class Member:
+class RankInfo:
     """One process of a job, as its launcher describes it."""
 
     rank: int = 0

@@ -38,6 +38,14 @@ Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_bool)]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
+
+
 def as_list(value: Any) -> Any:
     """Let a setting that takes several values be given one."""
     return value if value is None or isinstance(value, list | tuple) else [value]

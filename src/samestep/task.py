@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,6 @@ class Phase:
         if self.every < 1 or self.after < 0 or (self.before is not None and self.before < self.after):
             raise InputError(f"Phase '{self.name}' would never run: it needs every >= 1 and 0 <= after <= before.")
 
-    def _covers(self, step: int) -> bool:
-        return self.after <= step and (self.before is None or step <= self.before)
-
     @cached_property
     def _takes_outputs(self) -> bool:
         parameters = list(inspect.signature(self.loss).parameters.values())
@@ -71,11 +68,17 @@ class Phase:
             return False
         return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
 
-    def _call(self, batch: Any, outputs: dict[str, Any]) -> Any:
-        return self.loss(batch, dict(outputs)) if self._takes_outputs else self.loss(batch)
 
-    def _run(self, batch: Any, outputs: dict[str, Any]) -> "LossResult":
-        return LossResult(self._call(batch, outputs), self.name)
+def is_active(phase: Phase, step: int) -> bool:
+    return phase.after <= step and (phase.before is None or step <= phase.before)
+
+
+def loss_arguments(phase: Phase, batch: Any, outputs: dict[str, Any]) -> tuple[Any, ...]:
+    return (batch, dict(outputs)) if phase._takes_outputs else (batch,)
+
+
+def compute_loss(phase: Phase, batch: Any, outputs: dict[str, Any]) -> "LossResult":
+    return LossResult(phase.loss(*loss_arguments(phase, batch, outputs)), phase.name)
 
 
 class LossResult:
@@ -124,11 +127,47 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
+@dataclass
+class TaskContext:
+    """What a trainer keeps on a task beside `step`. It is one attribute, so that it meets no name of the user's."""
+
+    total_steps: int = 0
+    ema: Any = None
+    latest_values: dict[str, float] | None = None
+    """Where `log_value` writes."""
+    media_sink: Callable[[str, str, Tensor], None] | None = None
+    is_initialized: bool = False
+    """Whether it has its first weights, so that `Job.initialize` is not called again."""
+    frozen_by_groups: list[str] = field(default_factory=list)
+    adapted_modules: list[str] = field(default_factory=list)
+    """These two name what the next trainer must undo."""
+
+
+def context_of(task: "Task") -> TaskContext:
+    if task._samestep is None:
+        task._samestep = TaskContext()
+    return task._samestep
+
+
+def has_hook(task: "Task", name: str) -> bool:
+    return getattr(type(task), name) is not getattr(Task, name)
+
+
 class _TotalSteps:
     """Unlike a property, it gives way to an attribute of the same name."""
 
-    def __get__(self, task: object, owner: type | None = None) -> int:
-        return getattr(task, "_total_steps", 0)
+    def __get__(self, task: "Task | None", owner: type | None = None) -> int:
+        return task._samestep.total_steps if task is not None and task._samestep is not None else 0
+
+
+class _Average:
+    """As an ordinary attribute, the average would become a submodule. TorchScript would compile a property."""
+
+    def __get__(self, task: "Task | None", owner: type | None = None) -> "Task | None":
+        return task._samestep.ema if task is not None and task._samestep is not None else None
+
+    def __set__(self, task: "Task", value: Any) -> None:
+        context_of(task).ema = value
 
 
 class Task(nn.Module):
@@ -138,14 +177,13 @@ class Task(nn.Module):
     """Steps done so far."""
     total_steps = _TotalSteps()
     """Steps in the whole run, unless the task gives this name another meaning."""
-    ema: "Task | None" = None
+    ema = _Average()
     """A copy of this task with the averaged weights, if the run keeps one."""
-    _media_sink: Callable[[str, str, Tensor], None] | None = None
-    _latest_values: dict[str, float] | None = None
+    _samestep: TaskContext | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle does not take the running trainer with it."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_media_sink"}
+        return {**super().__getstate__(), "_samestep": self._samestep and replace(self._samestep, media_sink=None)}
 
     def loss(self, batch: Any) -> Tensor | Mapping[str, Any]:
         """The mean loss of a micro-batch: a scalar, or a dict with "loss" whose other scalars are logged."""
@@ -169,12 +207,12 @@ class Task(nn.Module):
         losses = []
         for phase in phases:
             try:
-                result = phase._run(batch, outputs)
+                result = compute_loss(phase, batch, outputs)
             except RuntimeError as error:
                 if "does not require grad" not in str(error):
                     raise
                 with torch.enable_grad():  # a gradient penalty
-                    result = phase._run(batch, outputs)
+                    result = compute_loss(phase, batch, outputs)
             outputs.update(result.outputs or {})
             prefix = f"{phase.name}/" if len(phases) > 1 else ""
             for name, value in {"loss": result.loss, **result.scalars}.items():
@@ -200,19 +238,19 @@ class Task(nn.Module):
 
     def log_image(self, name: str, images: Tensor) -> None:
         """Save an image (H×W or C×H×W) or a grid of them (N×C×H×W): uint8, or floats in [0, 1]."""
-        if self._media_sink is not None:
-            self._media_sink("image", name, images)
+        if (sink := context_of(self).media_sink) is not None:
+            sink("image", name, images)
 
     def log_histogram(self, name: str, values: Tensor) -> None:
-        if self._media_sink is not None:
-            self._media_sink("histogram", name, values)
+        if (sink := context_of(self).media_sink) is not None:
+            sink("histogram", name, values)
 
     def log_value(self, name: str, value: Tensor | float) -> None:
         """From `before_step` or `after_update`: a number that train lines show as it last stood."""
         if name in LossResult._RESERVED or name == "loss":
             raise InputError(f"log_value('{name}'): the log uses this name itself. Choose another.")
-        if self._latest_values is not None:
-            self._latest_values[name] = value if type(value) is int else float(value)
+        if (values := context_of(self).latest_values) is not None:
+            values[name] = value if type(value) is int else float(value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -247,9 +285,9 @@ class Job:
             raise InputError(f"samestep sets `self.{min(taken)}` on a task. Give yours another name.")
         if isinstance(self.harmless_options, str):
             raise InputError(f"A Job's harmless_options is a list of names, such as [{self.harmless_options!r}].")
-        if self.train is None and not self._val_sets:
+        if self.train is None and not validation_sets(self):
             raise InputError("A Job needs data: give it train=, val= or both.")
-        for name, dataset in self._val_sets.items():
+        for name, dataset in validation_sets(self).items():
             _check_dataset(dataset, f"validation set '{name}'" if name else "validation set")
         if self.train is not None:
             _check_dataset(self.train, "training set")
@@ -258,12 +296,12 @@ class Job:
         except (TypeError, ValueError) as error:
             raise InputError(f"A Job's metadata must hold only text, numbers, lists and dicts: {error}.") from None
 
-    @property
-    def _val_sets(self) -> dict[str, Any]:
-        """By name; a single one has the empty name."""
-        if isinstance(self.val, Mapping):
-            return {str(name): dataset for name, dataset in self.val.items()}
-        return {} if self.val is None else {"": self.val}
+
+def validation_sets(job: Job) -> dict[str, Any]:
+    """By name; a single one has the empty name."""
+    if isinstance(job.val, Mapping):
+        return {str(name): dataset for name, dataset in job.val.items()}
+    return {} if job.val is None else {"": job.val}
 
 
 def _check_dataset(dataset: Any, role: str) -> None:

@@ -55,13 +55,13 @@ class Quantity:
         return math.ceil(self.exact_steps(size))
 
 
-class Beat:
+class StepInterval:
     """The steps at which a multiple of an interval has just been reached. It never drifts, and has no state."""
 
     def __init__(self, interval: Quantity, size: RunSize) -> None:
         self._numerator, self._denominator = interval.exact_steps(size).as_integer_ratio()
 
-    def falls_on(self, steps_done: int) -> bool:
+    def ends_at(self, steps_done: int) -> bool:
         return steps_done > 0 and steps_done * self._denominator % self._numerator < self._denominator
 
 

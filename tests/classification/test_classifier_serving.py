@@ -16,8 +16,8 @@ from harness import real_data
 from samestep.recipes.classification import serving
 from samestep.recipes.classification.recipe import build
 from samestep.recipes.common.images import open_rgb
-from samestep.recipes.common.serving import SavedModel
-from samestep.results.export_formats import as_onnx, as_pth
+from samestep.runs.export_formats import as_onnx, as_pth
+from samestep.serving import SavedModel
 
 
 def saved(name, size=64, **options):

@@ -181,7 +181,7 @@ def test_two_srun_jobs_at_once_with_and_without_pmi(slurm, new_run, unbroken):
 
 
 def test_a_shell_in_an_allocation_is_no_rank(slurm, tmp_path):
-    ask = "python -c 'from samestep.cluster.launchers import find_member; print(find_member().launcher)'"
+    ask = "python -c 'from samestep.launch.launchers import find_rank_info; print(find_rank_info().launcher)'"
     slurm("sbatch", "--wait", "-n2", "--output=batch.txt", f"--wrap={ask}").expect(0)
     assert (tmp_path / "batch.txt").read_text() == "none\n"
     assert "none" in slurm("salloc", "-n2", "sh", "-c", ask).expect(0).output.split()

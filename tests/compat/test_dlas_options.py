@@ -9,9 +9,9 @@ import torch
 import harness
 import samestep
 from samestep.compat.dlas import translate
-from samestep.config import yaml_text
 from samestep.config.check import check_config
 from samestep.config.draft import Draft
+from samestep.fileio import yaml_text
 from samestep.optim.schedules import make_schedule
 from samestep.recipes.graph.recipe import build
 from samestep.units import RunSize

@@ -9,7 +9,7 @@ from samestep.compat.simpl import translate
 from samestep.config.changes import differences
 from samestep.config.schema import Config
 from samestep.optim.schedules import make_schedule
-from samestep.units import Beat, RunSize
+from samestep.units import RunSize, StepInterval
 
 USUAL = "--features_dir /argo/ --adv_cfg_path config.mine --train_epoches 50"
 MODULE = """
@@ -97,7 +97,7 @@ def test_the_run_is_evaluated_after_the_scripts_epochs(epochs, interval):
     size, ours = RunSize(64, 1, config.epochs), []
     for done in range(1, config.epochs + 1):
         latest = [rule for rule in config.eval.every if rule.after.steps(size) <= done][-1]
-        ours.append(Beat(latest.every, size).falls_on(done))
+        ours.append(StepInterval(latest.every, size).ends_at(done))
     assert ours == [(epoch + 1) % interval == 0 or epoch > epochs // 2 for epoch in range(epochs)]
 
 

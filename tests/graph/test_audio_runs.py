@@ -11,7 +11,7 @@ from PIL import Image
 
 import samestep
 from harness import ROOT, Command, Run, assert_same_bits, lines
-from samestep.config import yaml_text
+from samestep.fileio import yaml_text
 from samestep.recipes.graph.audio.files import read_audio
 from samestep.recipes.graph.audio.mel import LogMel
 from samestep.recipes.graph.audio.speech_vae import SpeechVae

@@ -8,9 +8,9 @@ from torch import nn
 
 import harness
 import samestep
-from samestep.recipes.common.serving import Predictor, SavedModel
 from samestep.recipes.graph import serving
 from samestep.recipes.graph.parts import Network
+from samestep.serving import Predictor, SavedModel
 
 
 def same(module, weights):

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 import samestep
 from harness import Command, Run, assert_same_bits
-from samestep.config import presets, yaml_text
+from samestep.config import presets
+from samestep.fileio import yaml_text
 from samestep.recipes.graph.recipe import build
 from samestep.recipes.graph.super_resolution.rrdb import LightRRDB
 

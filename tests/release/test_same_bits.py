@@ -6,6 +6,8 @@ import pytest
 
 from harness import GAN, NOISY, Command, Run, assert_same_bits, make_run, real_data
 
+pytestmark = pytest.mark.release
+
 BLOCKS = {
     **NOISY,
     "recipe": "blocks.py:build",

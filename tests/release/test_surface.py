@@ -3,7 +3,11 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from harness import Command
+
+pytestmark = pytest.mark.release
 
 SCRIPT = Path(__file__).with_name("list_surface.py")
 SAMPLES = (

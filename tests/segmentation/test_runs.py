@@ -91,9 +91,9 @@ def test_the_official_preset_trains(tmp_path, folders):
 
 
 def test_the_published_schedule():
-    from samestep.config import yaml_text
     from samestep.config.presets import find_preset
     from samestep.config.schema import Config
+    from samestep.fileio import yaml_text
     from samestep.optim.schedules import make_schedule
     from samestep.units import RunSize
 

@@ -94,7 +94,7 @@ def contents(folder):
 
 
 def last_event(folder, kind):
-    from samestep.report.json_lines import read_records
+    from samestep.fileio.json_lines import read_records
 
     return [{"step": 0}, *(event for event in read_records(folder / "events.jsonl") if event["event"] == kind)][-1]
 

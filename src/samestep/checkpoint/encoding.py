@@ -5,7 +5,7 @@ import collections
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -15,23 +15,10 @@ import torch
 from torch import Tensor
 
 from samestep.errors import InputError
+from samestep.parallel.spread import SpreadTensor
 
 _SEQUENCES: dict[str, Any] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 _ALIGNMENT = 64
-
-
-@dataclass
-class Elsewhere:
-    """A tensor that other processes hold, or hold parts of. All must fetch it, once, and in the same order."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    _fetch: Callable[[], Tensor]
-    was_fetched: bool = False
-
-    def cpu(self) -> Tensor:
-        self.was_fetched = True
-        return self._fetch().cpu()
 
 
 @dataclass
@@ -42,7 +29,7 @@ class Encoded:
 
     @property
     def is_spread(self) -> bool:
-        return any(isinstance(tensor, Elsewhere) for tensor in self.tensors.values())
+        return any(isinstance(tensor, SpreadTensor) for tensor in self.tensors.values())
 
     def decode(self) -> Any:
         return _decode(self.structure, self.tensors)
@@ -60,7 +47,7 @@ def _encode(value: Any, path: str, tensors: dict[str, Any]) -> Any:
 
     if isinstance(value, Tensor):
         return _encode_tensor(value.detach(), path, tensors)
-    if isinstance(value, Elsewhere):
+    if isinstance(value, SpreadTensor):
         tensors[path] = value
         return {"$tensor": path}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":

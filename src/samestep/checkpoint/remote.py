@@ -176,7 +176,7 @@ class RemoteFolder:
     def _prune(self, manifests: dict[int, bytes | None], keep: int) -> None:
         whole = sorted((step for step, text in manifests.items() if text and step not in self.damaged), reverse=True)
         for step, text in manifests.items():
-            if step not in whole[:keep] and not store.is_spared(text or b""):
+            if step not in whole[:keep] and not store.is_kept_forever(text or b""):
                 for name in (MANIFEST, *store.PARTS):
                     self._remove(f"{_folder(step)}/{name}")
                 if self._has_folders:

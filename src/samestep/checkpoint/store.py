@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint import files
 from samestep.errors import InputError
+from samestep.fileio import files
 from samestep.version import __version__
 
 FORMAT_VERSION = 1
@@ -117,7 +117,7 @@ class CheckpointStore:
         for _, folder in self._folders(".partial"):
             _delete(folder)
 
-    def save(self, step: int, parts: Mapping[str, files.Chunks], *, spared: bool) -> Checkpoint:
+    def save(self, step: int, parts: Mapping[str, files.Chunks], *, keep_forever: bool) -> Checkpoint:
         partial = self.path(step, ".partial")
         try:
             partial.mkdir(parents=True, exist_ok=True)
@@ -127,7 +127,7 @@ class CheckpointStore:
                 "samestep": __version__,
                 "step": step,
                 "time": round(time.time(), 3),
-                "spared": spared or self._is_spared(self.path(step)),
+                "spared": keep_forever or self._is_kept_forever(self.path(step)),
                 "files": entries,
             }
             files.write_file(partial / MANIFEST, [json.dumps(manifest, indent=2).encode() + b"\n"])
@@ -147,7 +147,7 @@ class CheckpointStore:
 
     def prune(self, keep: int) -> None:
         for step, folder in self._folders()[keep:]:
-            if not self._is_spared(folder):
+            if not self._is_kept_forever(folder):
                 self._retire(step)
 
     def _retire(self, step: int) -> None:
@@ -158,11 +158,11 @@ class CheckpointStore:
         _delete(old)
 
     @staticmethod
-    def _is_spared(folder: Path) -> bool:
-        return (folder / MANIFEST).is_file() and is_spared((folder / MANIFEST).read_bytes())
+    def _is_kept_forever(folder: Path) -> bool:
+        return (folder / MANIFEST).is_file() and is_kept_forever((folder / MANIFEST).read_bytes())
 
 
-def is_spared(manifest: bytes) -> bool:
+def is_kept_forever(manifest: bytes) -> bool:
     try:
         return bool(json.loads(manifest)["spared"])
     except (ValueError, KeyError, TypeError):

@@ -13,8 +13,9 @@ from typing import Any, Self
 import safetensors
 import torch
 
-from samestep.checkpoint.encoding import Elsewhere, Encoded
+from samestep.checkpoint.encoding import Encoded
 from samestep.errors import InputError
+from samestep.parallel.spread import SpreadTensor
 
 _STRUCTURE_KEY = "samestep.structure"
 _DTYPES = {
@@ -56,10 +57,10 @@ def _in_file_order(state: Encoded) -> list[tuple[str, Any]]:
     return sorted(state.tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))  # keeps each aligned
 
 
-def fetch_the_rest(state: Encoded) -> None:
-    """Keep the processes that write company: for one that does not, or whose writing has failed."""
+def fetch_remaining(state: Encoded) -> None:
+    """Fetching a spread tensor is a collective, so a process that does not write, or failed to, must fetch too."""
     for _, tensor in _in_file_order(state):
-        if isinstance(tensor, Elsewhere) and not tensor.was_fetched:
+        if isinstance(tensor, SpreadTensor) and not tensor.was_fetched:
             tensor.cpu()
 
 

@@ -5,14 +5,14 @@ import logging
 import sys
 import time
 
-from samestep.cli.train import Arguments, TrainCommand, launched_member, read_command
-from samestep.cluster.sagemaker import SageMaker
+from samestep.cli.train import Arguments, TrainCommand, launched_rank_info, read_command
 from samestep.compat.translation import Flags, Translation
 from samestep.compat.values import count, positive_count
-from samestep.config import yaml_text
 from samestep.config.draft import Draft
 from samestep.errors import FINISHED, InputError, suggest
-from samestep.report.console import show_messages
+from samestep.fileio import yaml_text
+from samestep.launch.sagemaker import SageMaker
+from samestep.logs.console import show_messages
 
 logger = logging.getLogger(__name__)
 
@@ -65,10 +65,10 @@ def compat(words: list[str]) -> int:
         from samestep.cli.sagemaker import train_on_sagemaker
 
         return train_on_sagemaker(platform, arguments, theirs)
-    member = launched_member(own.nproc)
-    processes = member.size if member.size > 1 else own.nproc or 1
+    rank_info = launched_rank_info(own.nproc)
+    processes = rank_info.size if rank_info.size > 1 else own.nproc or 1
     translation: Translation = importlib.import_module(f"samestep.compat.{script}").translate(theirs, processes)
-    show_messages(member.rank == 0)
+    show_messages(rank_info.rank == 0)
     for warning in translation.warnings:
         logger.warning("%s", warning)
     draft = Draft(translation.config, f"the flags of {script}")

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from samestep.checkpoint.places import absolute_place, is_url
 from samestep.checkpoint.remote import RemoteFolder
-from samestep.cli.train import launched_member
-from samestep.cluster import local, resources
-from samestep.cluster.sagemaker import SageMaker
-from samestep.errors import FAILED, FINISHED, InputError, RunError, abridge, describe, exit_status
+from samestep.cli.train import launched_rank_info
+from samestep.errors import FAILED, FINISHED, InputError, RunError, abridge
+from samestep.fileio.places import absolute_place, is_url
+from samestep.launch import local, resources
+from samestep.launch.rank import run_rank
+from samestep.launch.sagemaker import SageMaker
+from samestep.logs import machine
 from samestep.parallel.watchdog import report_death
-from samestep.parallel.world import World, connect, told_elsewhere
-from samestep.processes import Member
-from samestep.report import machine
-from samestep.report.console import print_error, show_messages
+from samestep.parallel.world import World
+from samestep.processes import RankInfo
 
 logger = logging.getLogger(__name__)
 
@@ -31,39 +31,36 @@ _TIMEOUT_SECONDS = 120
 
 
 def doctor(out: str | None, nproc: int | None, device: str) -> int:
-    member = launched_member(nproc)
+    rank_info = launched_rank_info(nproc)
     examine = functools.partial(_examine, out and absolute_place(out), device)
-    if member.launcher == "none" and (platform := SageMaker.detect()) is not None:
-        member = platform.first_member(nproc or 1)
+    if rank_info.launcher == "none" and (platform := SageMaker.detect()) is not None:
+        rank_info = platform.first_rank_info(nproc or 1)
     elif nproc:
-        member = dataclasses.replace(Member(launcher="local"), size=nproc, local_size=nproc) if nproc > 1 else member
+        rank_info = (
+            dataclasses.replace(RankInfo(launcher="local"), size=nproc, local_size=nproc) if nproc > 1 else rank_info
+        )
     if (nproc or 1) == 1:
-        return examine(member)
-    return local.launch(examine, member, 0, lambda *death: report_death(*death) is not None)
+        return examine(rank_info)
+    return local.launch(examine, rank_info, 0, lambda *death: report_death(*death) is not None)
 
 
-def _examine(out: str | None, device: str, member: Member) -> int:
-    show_messages(member.rank == 0)
-    try:
-        world = connect(member, device)
-        with world.watchdog.watching(_TIMEOUT_SECONDS):
-            problems = [*_compare_ranks(world), *_time_exchange(world), *(_try_folder(world, out) if out else ())]
-    except Exception as error:
-        if not told_elsewhere(error):
-            print_error(describe(error))
-        return exit_status(error)
-    logger.info("%s", "\n".join(f"Problem: {problem}" for problem in problems) or "No problem found.")
-    return FAILED if problems else FINISHED
+def _examine(out: str | None, device: str, rank_info: RankInfo) -> int:
+    def examine(world: World) -> int:
+        problems = [*_compare_ranks(world), *_time_exchange(world), *(_try_folder(world, out) if out else ())]
+        logger.info("%s", "\n".join(f"Problem: {problem}" for problem in problems) or "No problem found.")
+        return FAILED if problems else FINISHED
+
+    return run_rank(examine, rank_info, device, _TIMEOUT_SECONDS)
 
 
 def _compare_ranks(world: World) -> list[str]:
     own: dict[str, Any] = {"rank": world.rank, "host": socket.gethostname(), "device": world.device}
-    own |= {"name": machine.hardware(world.device)["name"], "cores": resources.cores_for(world.member)}
+    own |= {"name": machine.hardware(world.device)["name"], "cores": resources.cores_for(world.rank_info)}
     rows = [{key: str(value) for key, value in row.items()} for row in world.gather(own | machine.versions())]
     widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in rows[0]}
     for row in [{key: key for key in widths}, *rows]:
         logger.info("%s", "  ".join(row[key].ljust(width) for key, width in widths.items()).rstrip())
-    logger.info("All %d process(es) met. Launcher: %s.", world.size, world.member.launcher)
+    logger.info("All %d process(es) met. Launcher: %s.", world.size, world.rank_info.launcher)
     found = {key: sorted({row[key] for row in rows}) for key in machine.versions()}
     return [f"the ranks have different versions of {key}: {abridge(seen)}." for key, seen in found.items() if seen[1:]]
 

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,11 +13,11 @@ from samestep.cli.train import Arguments, TrainCommand, read_command
 from samestep.config.draft import Draft, read_source
 from samestep.config.schema import Config
 from samestep.errors import FINISHED, InputError
-from samestep.report.json_lines import strict
-from samestep.results.saved_run import SavedRun
+from samestep.fileio.json_lines import strict
+from samestep.runs.saved_run import SavedRun
 
 if TYPE_CHECKING:
-    from samestep.engine.session import Plan
+    from samestep.engine.run import RunSpec
     from samestep.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -44,16 +44,29 @@ class EvalCommand(TrainCommand):
     run: SavedRun = field(kw_only=True)
     which: str = field(kw_only=True)
 
-    def perform(self, plan: "Plan", world: "World") -> int:
-        from samestep.engine.saved_evaluation import evaluate_files
+    def perform(self, spec: "RunSpec", world: "World") -> int:
+        from samestep.checkpoint.reader import CheckpointReader
+        from samestep.engine.session import Session
+        from samestep.engine.start import Stored
+        from samestep.task import validation_sets
 
         with world.together():
             found = self._find_files() if world.is_first else ({}, 0, 0)
+            if not validation_sets(spec.job):
+                raise InputError("The run has no validation set. If its recipe takes one, give it as --data DIR.")
         files, step, total_steps = world.broadcast(found)
-        self.run.note_other_metadata(plan.job.metadata)
-        values = evaluate_files(plan, world, files, step, total_steps, are_averaged=self.which == "ema")
+        self.run.note_other_metadata(spec.job.metadata)
+        reader = CheckpointReader(world, files, source=0)
+        state = reader.read(store.STATE) or {}
+        stored = Stored(reader, step, state.get("total_steps", total_steps), self.which == "ema", state)
+        # The chosen weights take the live ones' place.
+        changes = {"eval": spec.config.eval.model_copy(update={"weights": "live"}), "init_from": None}
+        config = spec.config.model_copy(update=changes | ({} if store.EMA in files else {"ema": None}))
+        evaluation = Session(replace(spec, job=replace(spec.job, train=None), config=config), world).evaluate(stored)
+        for sample in evaluation.bad_samples:
+            logger.warning("Skipped %s", sample)
         if world.is_first:
-            print(json.dumps(strict({"step": step, **values}), indent=2), file=sys.__stdout__, flush=True)
+            print(json.dumps(strict({"step": step, **evaluation.values}), indent=2), file=sys.__stdout__, flush=True)
         return FINISHED
 
     def _find_files(self) -> tuple[dict[str, Path], int, int]:

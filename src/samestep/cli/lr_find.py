@@ -16,10 +16,10 @@ from samestep.cli.train import Arguments, TrainCommand, read_command
 from samestep.cli.trial import as_trial
 from samestep.config.draft import read_source
 from samestep.errors import FINISHED, InputError, RunError
-from samestep.results import charts, outputs
+from samestep.runs import charts, outputs
 
 if TYPE_CHECKING:
-    from samestep.engine.session import Plan
+    from samestep.engine.run import RunSpec
     from samestep.parallel.world import World
     from samestep.task import Phase
 
@@ -61,7 +61,9 @@ class _Losses:
         """Steps in a row that should have given a loss."""
 
     def due(self, step: int) -> list[str]:
-        return [key for key, phase in self._phases.items() if phase._covers(step) and step % phase.every == 0]
+        from samestep.task import is_active
+
+        return [key for key, phase in self._phases.items() if is_active(phase, step) and step % phase.every == 0]
 
     def add(self, step: int, line: dict[str, Any]) -> None:
         losses: dict[str, Any] = {key: line.get(f"{key}loss") for key in self.due(step)}
@@ -82,8 +84,8 @@ class _Losses:
 class SweepCommand(TrainCommand):
     sweep: Sweep = field(kw_only=True)
 
-    def perform(self, plan: "Plan", world: "World") -> int:
-        from samestep.engine.trainer import Trainer
+    def perform(self, spec: "RunSpec", world: "World") -> int:
+        from samestep.engine.session import Session
 
         line: dict[str, Any] = {}
 
@@ -92,9 +94,9 @@ class SweepCommand(TrainCommand):
                 line.clear()
                 line.update(event["values"])
 
-        job = replace(plan.job, val=None, observer=observe)
+        job = replace(spec.job, val=None, observer=observe)
         logging.getLogger("samestep").setLevel(logging.ERROR)
-        steps: Any = Trainer._for_command(replace(plan, job=job), world.member).steps()
+        steps: Any = Session(replace(spec, job=job), world).steps()
         losses = _Losses(list(job.task.phases()), self.sweep.phase)
         runs = sum(bool(losses.due(step)) for step in range(self.sweep.steps))
         for done in steps if runs >= _FEWEST_POINTS else ():

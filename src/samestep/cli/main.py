@@ -11,11 +11,11 @@ from typing import Annotated
 
 import typer
 
-from samestep.cluster.sagemaker import SageMaker
 from samestep.config.presets import preset_names, recipes_with_commands
 from samestep.errors import FAILED, FINISHED, InputError, RunError, SampleError, exit_status
+from samestep.launch.sagemaker import SageMaker
+from samestep.logs.console import print_error
 from samestep.processes import stop_request
-from samestep.report.console import print_error
 from samestep.version import __version__
 
 _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
@@ -119,7 +119,7 @@ def evaluate(
 ) -> None:
     """Evaluate a run's weights, and print the values as JSON."""
     from samestep.cli.evaluate import evaluate
-    from samestep.results.saved_run import SavedRun
+    from samestep.runs.saved_run import SavedRun
 
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the values
         sys.exit(evaluate(SavedRun(run), overrides or [], weights and weights.value, data, nproc))
@@ -141,7 +141,7 @@ def predict(
     overwrite: Overwrite = False,
 ) -> None:
     """Use a run's model on files. The status is 2 if any could not be read."""
-    from samestep.results.saved_run import SavedRun
+    from samestep.runs.saved_run import SavedRun
 
     saved = SavedRun(run)
     from samestep.cli.serving import predict
@@ -165,7 +165,7 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a run's model for other tools."""
-    from samestep.results.saved_run import SavedRun
+    from samestep.runs.saved_run import SavedRun
 
     if alpha is not None and blend is None:
         raise InputError("--alpha is the share of a second run. Name that with --blend RUN.")
@@ -181,8 +181,8 @@ def report(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default, report.html in the first run.")] = None,
 ) -> None:
     """Write one HTML page about one or more runs."""
-    from samestep.results.report_page import write_report
-    from samestep.results.saved_run import SavedRun
+    from samestep.runs.report_page import write_report
+    from samestep.runs.saved_run import SavedRun
 
     print(write_report([SavedRun(run) for run in runs], out))
 
@@ -190,8 +190,8 @@ def report(
 @app.command()
 def diff(a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer.Argument(metavar="B")]) -> None:
     """Compare two runs: status 0 if they are equal, 1 if not."""
-    from samestep.results import comparison
-    from samestep.results.saved_run import SavedRun
+    from samestep.runs import comparison
+    from samestep.runs.saved_run import SavedRun
 
     runs = SavedRun(a), SavedRun(b)
     found = comparison.compare(*runs)

@@ -10,13 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from samestep.cli.train import Arguments, TrainCommand, read_command
-from samestep.cluster.launchers import find_member
-from samestep.cluster.sagemaker import SageMaker
 from samestep.compat import sagemaker as script
 from samestep.config.check import explain
 from samestep.config.draft import Draft, read_source
 from samestep.errors import FINISHED, STOPPED, InputError
-from samestep.report.console import show_messages
+from samestep.launch.launchers import find_rank_info
+from samestep.launch.sagemaker import SageMaker
+from samestep.logs.console import show_messages
 from samestep.settings import Count, PositiveCount, Settings
 
 logger = logging.getLogger(__name__)
@@ -48,12 +48,12 @@ def train_on_sagemaker(platform: SageMaker, arguments: Arguments, script_flags: 
         else:
             draft = read_source(arguments.source) if arguments.source else Draft({})
         command = _command(platform, arguments, draft, given)
-        member = find_member()
-        if member.launcher == "none":
-            status = command.launch(platform.first_member(command.arguments.nproc or _gpus(platform) or 1))
-            is_first = platform.first_member(1).rank == 0
+        rank_info = find_rank_info()
+        if rank_info.launcher == "none":
+            status = command.launch(platform.first_rank_info(command.arguments.nproc or _gpus(platform) or 1))
+            is_first = platform.first_rank_info(1).rank == 0
         else:  # the toolkit has started torchrun or mpirun
-            status, is_first = command.start(), member.rank == 0
+            status, is_first = command.start(), rank_info.rank == 0
     except InputError as error:
         platform.report_failure(str(error))
         raise
@@ -83,18 +83,18 @@ def _take_script_flags(given: dict[str, Any]) -> list[str]:
 
 
 def _as_script(platform: SageMaker, arguments: Arguments, words: list[str]) -> tuple[Draft, SageMaker, Arguments]:
-    given, member, hosts = script.script_flags().read(words), find_member(), platform.hosts()[0]
+    given, rank_info, hosts = script.script_flags().read(words), find_rank_info(), platform.hosts()[0]
     if not given.train_dir and not platform.channels().keys() & set(_TRAIN_CHANNELS):
         raise InputError(
             "Nothing to train. Give the hyperparameter 'source': a preset, or a YAML file in the image; "
             "or, for the example script's classifier, a channel 'train'."
         )
-    if member.launcher == "none":
+    if rank_info.launcher == "none":
         stated = _gpus(platform) if given.num_gpus is None else given.num_gpus
         arguments = dataclasses.replace(arguments, nproc=arguments.nproc or stated or 1)
-    processes = len(hosts) * (arguments.nproc or 1) if member.launcher == "none" else member.size
+    processes = len(hosts) * (arguments.nproc or 1) if rank_info.launcher == "none" else rank_info.size
     translation = script.translate([f"--hosts={json.dumps(hosts)}", *words], processes)
-    show_messages(member.local_rank == 0)
+    show_messages(rank_info.local_rank == 0)
     logger.info("There is no 'source', so the hyperparameters are read as the example script's flags.")
     for warning in translation.warnings:
         logger.warning("%s", warning)
@@ -137,7 +137,7 @@ def _gpus(platform: SageMaker) -> int:
 
 
 def _hand_over(platform: SageMaker, command: TrainCommand, status: int, is_first: bool) -> None:
-    from samestep.engine.run_folder import RunFolder
+    from samestep.checkpoint.run_folder import RunFolder
 
     folder = RunFolder(command.folder, command.out)
     summary = folder.read_summary()

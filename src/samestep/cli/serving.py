@@ -13,20 +13,20 @@ from typing import Any
 
 from samestep.checkpoint.weights import load_weights
 from samestep.cli.evaluate import read_run_config
-from samestep.cli.rank import call_recipe
+from samestep.cli.job import call_recipe
 from samestep.config.draft import Draft
 from samestep.config.presets import recipe_names
 from samestep.config.recipe import check_options
 from samestep.errors import BAD_INPUT, FINISHED, InputError
+from samestep.logs.console import show_messages
 from samestep.parallel.world import choose_device
-from samestep.processes import Member
+from samestep.processes import RankInfo
 from samestep.randomness import seed_for_build
-from samestep.recipes.common.serving import Exports, Predictor, SavedModel
-from samestep.report.console import show_messages
-from samestep.results import export_formats, outputs
-from samestep.results.own_task import OwnTask
-from samestep.results.prediction import Prediction, find_inputs
-from samestep.results.saved_run import SavedRun
+from samestep.runs import export_formats, outputs
+from samestep.runs.own_task import OwnTask
+from samestep.runs.prediction import Prediction, find_inputs
+from samestep.runs.saved_run import SavedRun
+from samestep.serving import Exports, Predictor, SavedModel
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class _Served:
         show_messages(True)
         logger.info("%s: using %s.", run.name, chosen)
         options = run.config.get("options", {})
-        self.model = SavedModel(options, run.metadata, load_weights(chosen.file), choose_device(Member(), device))
+        self.model = SavedModel(options, run.metadata, load_weights(chosen.file), choose_device(RankInfo(), device))
         self._ways: Any = OwnTask(lambda: call_recipe(*read_run_config(run, []))[0], run, chosen.step or 0)
         if (recipe := run.config.get("recipe")) in recipe_names():
             self._ways = importlib.import_module(f"samestep.recipes.{recipe}.serving")
@@ -64,7 +64,7 @@ def _is_assignment(word: str) -> bool:
     return re.match(r"[A-Za-z_][\w.]*=", word) is not None and not os.path.exists(word)  # noqa: PTH110 (never raises)
 
 
-def _spare(run: SavedRun, file: Path) -> None:
+def _refuse_to_replace(run: SavedRun, file: Path) -> None:
     if run.folder.holds(file):
         raise InputError(f"{file} would replace a part of the run {run.name}. Choose another --out.")
 
@@ -87,7 +87,7 @@ def predict(
             file /= f"predictions.{table}"
         prediction = Prediction(predictor, inputs, out or run.folder.path / "predictions", overwrite)
         if file is not None:
-            _spare(run, file)
+            _refuse_to_replace(run, file)
             prediction.check_free(file)
         rows = prediction.rows()
         for path in prediction.finish():
@@ -115,7 +115,7 @@ def export(
     kind = kind or (_FORMATS[out.suffix] if out else "safetensors")
     out = out or run.folder.path / "export" / f"model{_ENDINGS[kind]}"
     for source in (run, blend[0]) if blend else (run,):
-        _spare(source, out / "model.safetensors" if kind == "folder" else out)
+        _refuse_to_replace(source, out / "model.safetensors" if kind == "folder" else out)
     if kind != "folder" and not overwrite:
         outputs.refuse_to_overwrite([out])
     with contextlib.redirect_stdout(sys.stderr):

@@ -25,7 +25,7 @@ def list_presets() -> str:
 
 def write_starter(folder: Path) -> list[Path]:
     from samestep.config.reference import json_schema
-    from samestep.results.outputs import write_file
+    from samestep.runs.outputs import write_file
 
     contents = {folder / name: (_STARTER / name).read_bytes() for name in ("task.py", "config.yaml")}
     contents[folder / "samestep.schema.json"] = json_schema().encode()

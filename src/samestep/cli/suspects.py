@@ -22,8 +22,7 @@ _DEEPEST, _MOST_ITEMS = 12, 50
 _SAMESTEP = f"{Path(__file__).parents[1]}{os.sep}"
 _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _SAMESTEP)
 # The engine's own marks on a task, and what PyTorch keeps in every module.
-_NOT_THE_USERS = {"step", "ema", "training", "_parameters", "_buffers", "_total_steps", "_is_initialized"}
-_NOT_THE_USERS |= {"_latest_values", "_media_sink", "_frozen_by_groups"}
+_NOT_THE_USERS = {"step", "_samestep", "training", "_parameters", "_buffers"}
 
 _listing_places: dict[str, None] = {}
 

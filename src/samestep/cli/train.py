@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from samestep.checkpoint.places import absolute_place
-from samestep.cluster.launchers import find_member
 from samestep.config.check import check_config
 from samestep.config.draft import Draft, read_source
 from samestep.config.recipe import locate_recipe
 from samestep.config.schema import Config
-from samestep.errors import FAILED, FINISHED, STOPPED, InputError
-from samestep.processes import Member
-from samestep.report.console import show_messages
+from samestep.errors import FAILED, FINISHED, STOPPED, InputError, describe
+from samestep.fileio.places import absolute_place
+from samestep.launch.launchers import find_rank_info
+from samestep.logs.console import show_messages
+from samestep.processes import RankInfo
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-    from samestep.engine.session import Plan
+    from samestep.engine.run import RunSpec
     from samestep.parallel.world import World
 
 
@@ -50,13 +50,15 @@ def train(arguments: Arguments) -> int:
     return TrainCommand(draft, read_command(draft), arguments).start()
 
 
-def launched_member(nproc: int | None, max_restarts: int = 0) -> Member:
+def launched_rank_info(nproc: int | None, max_restarts: int = 0) -> RankInfo:
     """This process's place, if another launcher has started it and its peers."""
-    member = find_member()
-    if member.size > 1 and ((nproc or 1) > 1 or max_restarts):
+    rank_info = find_rank_info()
+    if rank_info.size > 1 and ((nproc or 1) > 1 or max_restarts):
         flag = "--nproc" if (nproc or 1) > 1 else "--max-restarts"
-        raise InputError(f"{member.launcher} has already started this job's {member.size} processes. Leave out {flag}.")
-    return member
+        raise InputError(
+            f"{rank_info.launcher} has already started this job's {rank_info.size} processes. Leave out {flag}."
+        )
+    return rank_info
 
 
 @dataclass(frozen=True)
@@ -81,34 +83,64 @@ class TrainCommand:
 
     def start(self) -> int:
         processes, max_restarts = self.arguments.nproc or 1, self.arguments.max_restarts
-        member = launched_member(processes, max_restarts)
+        rank_info = launched_rank_info(processes, max_restarts)
         if processes == 1 and not max_restarts:
-            return self.run_rank(member)
-        return self.launch(Member(size=processes, local_size=processes, launcher="local"))
+            return self.run_rank(rank_info)
+        return self.launch(RankInfo(size=processes, local_size=processes, launcher="local"))
 
-    def perform(self, plan: "Plan", world: "World") -> int:
+    def perform(self, spec: "RunSpec", world: "World") -> int:
         """On every rank, once the job is built."""
-        from samestep.engine.trainer import Trainer
+        from samestep.engine.session import Session
 
-        summary = Trainer._for_command(plan, world.member).fit(stop_at=self.arguments.stop_at)
-        return FINISHED if summary["status"] == "finished" else STOPPED
+        session = Session(spec, world)
+        for _ in session.steps(self.arguments.stop_at):
+            pass
+        return FINISHED if session.summary["status"] == "finished" else STOPPED
 
     def record_death(self, verdict: str) -> None:
-        from samestep.cli import rank
+        """For the launcher, when the rank that writes the summary was killed."""
+        from samestep.logs.run_log import write_failure_summary
 
         with contextlib.suppress(OSError, InputError):
-            rank.record_death(self.folder, verdict)
+            write_failure_summary(self.folder, verdict)
 
-    def run_rank(self, member: Member) -> int:
-        from samestep.cli.rank import run_rank  # the first import of PyTorch
+    def run_rank(self, rank_info: RankInfo) -> int:
+        from samestep.launch.rank import run_rank  # the first import of PyTorch
 
-        return run_rank(self, member)
+        return run_rank(
+            self._build_and_perform, rank_info, self.config.device, self.config.timeout.seconds, self._explain
+        )
 
-    def launch(self, first: Member) -> int:
+    def _build_and_perform(self, world: "World") -> int:
+        from samestep.cli.job import build_job
+        from samestep.data.assignment import Split
+        from samestep.engine.run import RunSpec
+
+        built, given = build_job(self.draft, self.config, world), self.arguments
+        spec = RunSpec(
+            job=built.job,
+            config=self.config.model_copy(update={"options": built.options}),
+            out=self.out,
+            started=given.started,
+            accept_changes=given.accept_changes,
+            reset_optimizer=given.reset_optimizer,
+            defaulted_options=built.defaulted_options,
+            split=Split(*self.split),
+            on_every_host=self.on_every_host,
+        )
+        return self.perform(spec, world)
+
+    def _explain(self, error: Exception) -> str:
+        text = describe(self.draft.locate(error))
+        if self.on_failure is not None:
+            self.on_failure(text)
+        return text
+
+    def launch(self, first: RankInfo) -> int:
         # Asking CUDA itself how many devices there are would make it unusable in forked ranks.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        from samestep.cli import rank
-        from samestep.cluster.local import launch
+        from samestep.cli.job import import_ahead
+        from samestep.launch.local import launch
         from samestep.parallel.watchdog import report_death
 
         verdicts = []
@@ -118,7 +150,7 @@ class TrainCommand:
             return verdicts[-1] is not None
 
         show_messages(True)
-        rank.import_ahead(self.config.recipe or "")
+        import_ahead(self.config.recipe or "")
         status = launch(self.run_rank, first, self.arguments.max_restarts, on_death)
         if status == FAILED and verdicts and (verdict := verdicts[-1]):
             if self.on_failure is not None:

@@ -11,8 +11,8 @@ from samestep.cli.verify_runs import Attempt
 from samestep.config.draft import Draft, read_source
 from samestep.config.schema import Config
 from samestep.errors import FAILED, FINISHED, STOPPED, InputError, RunError, abridge
-from samestep.results.comparison import Comparison, compare
-from samestep.results.saved_run import SavedRun
+from samestep.runs.comparison import Comparison, compare
+from samestep.runs.saved_run import SavedRun
 
 _UNSEEDED = (
     "Two equal commands differ, so something does not follow from the seed: a private generator made without one, "

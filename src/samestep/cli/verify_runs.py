@@ -14,7 +14,7 @@ from samestep.cli.train import TrainCommand
 from samestep.processes import die_with_parent
 
 if TYPE_CHECKING:
-    from samestep.engine.session import Plan
+    from samestep.engine.run import RunSpec
     from samestep.parallel.world import World
 
 
@@ -34,7 +34,7 @@ class Attempt(TrainCommand):
 
     def run_apart(self) -> tuple[int, str]:
         """The exit status and the output."""
-        from samestep.cli.rank import import_ahead
+        from samestep.cli.job import import_ahead
 
         import_ahead(self.config.recipe or "")
         log = self.folder.with_suffix(".txt")
@@ -57,16 +57,18 @@ class Attempt(TrainCommand):
         sys.stdout.flush()
         os._exit(status)
 
-    def perform(self, plan: "Plan", world: "World") -> int:
+    def perform(self, spec: "RunSpec", world: "World") -> int:
         from torch.utils.data import Subset
 
-        job, count = plan.job, self.val_samples
+        from samestep.task import validation_sets
+
+        job, count = spec.job, self.val_samples
         val = {
             name: Subset(data, [n * len(data) // count for n in range(count)]) if len(data) > count else data
-            for name, data in job._val_sets.items()
+            for name, data in validation_sets(job).items()
         }
         before = suspects.survey(job)
-        status = super().perform(replace(plan, job=replace(job, val=val or None, observer=None)), world)
+        status = super().perform(replace(spec, job=replace(job, val=val or None, observer=None)), world)
         if world.is_first:
             self.folder.with_suffix(".json").write_text(
                 json.dumps(suspects.name_suspects(before, suspects.survey(job)))

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep.compat.values import place
-from samestep.config import yaml_text
-from samestep.config.yaml_text import KeyPath
 from samestep.errors import InputError, suggest
+from samestep.fileio import yaml_text
+from samestep.fileio.yaml_text import KeyPath
 
 NEEDED: Any = object()
 Choice = TypeVar("Choice")

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from samestep.settings import flatten
+
 # These do not alter the steps taken. The run's length is judged in steps, by the engine.
 _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
@@ -36,14 +38,6 @@ def differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, A
             yield from differences(old.get(name), new.get(name), f"{key}.{name}" if key else str(name))
     elif old != new:
         yield key, old, new
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted keys."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
-    return flat
 
 
 def without_harmless(config: dict[str, Any]) -> dict[str, Any]:

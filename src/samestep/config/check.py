@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from samestep.checkpoint.places import is_url
 from samestep.config.draft import Draft
 from samestep.config.schema import Config
-from samestep.config.yaml_text import KeyPath
 from samestep.errors import InputError, suggest
+from samestep.fileio.places import is_url
+from samestep.fileio.yaml_text import KeyPath
 from samestep.settings import SettingError
 
 _MOST_PROBLEMS = 8

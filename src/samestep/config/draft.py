@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samestep.config import yaml_text
 from samestep.config.presets import find_preset, preset_names
-from samestep.config.yaml_text import KeyPath
 from samestep.errors import InputError, suggest
+from samestep.fileio import yaml_text
+from samestep.fileio.yaml_text import KeyPath
 from samestep.optim.settings import BUILT_IN_OPTIMIZERS, OPTIMIZER_KEYS, SCHEDULE_KEYS, SCHEDULES
 
 _OTHER_LENGTH = {"epochs": "steps", "steps": "epochs"}

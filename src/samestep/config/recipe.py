@@ -18,8 +18,8 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from samestep.config.check import explain
 from samestep.config.draft import Draft
 from samestep.config.presets import recipe_names
-from samestep.config.yaml_text import KeyPath
 from samestep.errors import InputError, suggest
+from samestep.fileio.yaml_text import KeyPath
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_jsonable_python
 
 from samestep.checkpoint.settings import CheckpointSettings, InitSettings
+from samestep.logs.settings import LogSettings, ProfileSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
 from samestep.parallel.settings import SharedBatchNormSettings
-from samestep.report.settings import LogSettings, ProfileSettings
 from samestep.settings import (
     Count,
     NonNegative,

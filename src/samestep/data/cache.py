@@ -11,16 +11,21 @@ import hashlib
 import json
 import os
 import pickle
+import socket
 import struct
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import numpy as np
 from numpy.typing import NDArray
 
 from samestep.errors import InputError
+
+if TYPE_CHECKING:
+    from samestep.parallel.world import World
 
 P = ParamSpec("P")
 
@@ -112,6 +117,26 @@ class SampleCache:
             os.pwrite(self._descriptor, _HEAD.pack(token, self._size, end + size, entries + 1), 0)
             if os.pwritev(self._descriptor, [description, array.reshape(-1).view(np.uint8).data], end) == size:
                 os.pwrite(self._descriptor, _SLOT.pack(end, len(description), key), slot)
+
+
+@contextlib.contextmanager
+def shared_cache(size: int, world: "World") -> Iterator[None]:
+    """A collective. Trainers that are stepped in turn use the cache of the first."""
+    if SampleCache.current is not None or size == 0:
+        yield
+        return
+    token = world.broadcast(uuid.uuid4().bytes)
+    cache = SampleCache.create(size, token) if world.rank_info.local_rank == 0 else None
+    offer = world.from_first_on_host(f"cache/{token.hex()}/{socket.gethostname()}", cache and cache.address)
+    if cache is None and offer is not None:
+        cache = SampleCache.join(offer, token)
+    cache = cache or SampleCache.create(size // world.rank_info.local_size, token)
+    SampleCache.current = cache
+    try:
+        yield
+    finally:
+        SampleCache.current = None
+        cache.close()
 
 
 def cached(function: Callable[P, NDArray[Any]]) -> Callable[P, NDArray[Any]]:

@@ -1,5 +1,6 @@
 """Buffers, such as batch-norm statistics, changed in a way that does not depend on who computes which micro-batch."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,13 +51,16 @@ class _Group:
             current.append(tensor)
         return current
 
-    def remember(self) -> None:
+    @torch.no_grad()
+    def snapshot(self) -> None:
         self._originals = self._current()
         torch._foreach_copy_(self._start_views, self._originals)
 
+    @torch.no_grad()
     def read_latest(self) -> None:
         torch._foreach_copy_(self._latest_views, self._current())
 
+    @torch.no_grad()
     def write(self, *, latest: bool) -> None:
         for slot, now, original, view in zip(
             self.slots, self._current(), self._originals, self._start_views, strict=True
@@ -67,7 +71,8 @@ class _Group:
 
 
 class Buffers:
-    def __init__(self, task: nn.Module) -> None:
+    def __init__(self, task: nn.Module, world: World) -> None:
+        self._world = world
         by_dtype: dict[torch.dtype, list[_Slot]] = {}
         seen = set()
         for prefix, module in task.named_modules():
@@ -81,51 +86,40 @@ class Buffers:
         self._others = [_Group(slots) for dtype, slots in by_dtype.items() if not dtype.is_floating_point]
         self._groups = self._averaged + self._others
 
-    def __bool__(self) -> bool:
-        return bool(self._groups)
-
     def term_shapes(self) -> list[Tensor]:
         return [torch.empty(2, len(g.start), dtype=_wide(g.start.dtype), device="meta") for g in self._averaged]
 
-    @torch.no_grad()
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         for group in self._groups:
-            group.remember()
+            group.snapshot()
 
-    @torch.no_grad()
     def restore(self) -> None:
         for group in self._groups:
             group.write(latest=False)
 
-    @torch.no_grad()
     def take_changes(self, *, is_first: bool) -> Terms:
         """After a micro-batch: each number's value and whether it changed, to be summed. The buffers are put back."""
         terms: Terms = []
         for group in self._averaged:
             group.read_latest()
             terms.append(torch.stack([group.latest, group.latest != group.start]).to(_wide(group.start.dtype)))
-        if is_first:
-            for group in self._others:
-                group.read_latest()
+        for group in self._others if is_first else ():
+            group.read_latest()
         self.restore()
         return terms
 
-    @staticmethod
-    def size_of_changes(totals: Terms) -> Tensor | float:
-        """Not finite if any changed number is not: batch norm's variance can overflow where its output does not."""
-        return sum(
-            torch.where(total[1] > 0, total[0], 0).abs().amax()
-            for total in totals
-            if total is not None and total.numel()
-        )
+    def are_finite(self, totals: Terms) -> Tensor | bool:
+        """Of the numbers that changed. Batch norm's variance can overflow where its output does not."""
+        sizes = [torch.where(t[1] > 0, t[0], 0).abs().amax() for t in totals if t is not None and t.numel()]
+        return (float(sum(sizes)) if self._world.is_cpu else sum(sizes)) < math.inf
 
-    @torch.no_grad()
-    def commit(self, totals: Terms, micro_batches: Tensor, accept: Tensor | bool, world: World) -> None:
+    def commit(self, totals: Terms, num_micro_batches: Tensor | float, *, accept: Tensor | bool) -> None:
         """A changed number becomes the mean over the micro-batches; other types take the first micro-batch's value."""
-        world.broadcast_tensors([group.latest for group in self._others])
+        if self._others:
+            self._world.broadcast_tensors([group.latest for group in self._others])
         for group, total in zip(self._averaged, totals, strict=True):
             if total is not None:
-                mean = (total[0] / micro_batches).to(group.start.dtype)
+                mean = (total[0] / num_micro_batches).to(group.start.dtype)
                 torch.where((total[1] > 0) & accept, mean, group.start, out=group.latest)
                 group.write(latest=True)
         for group in self._others:

@@ -11,41 +11,42 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from samestep import patterns
-from samestep.engine.setup import Setup
+from samestep.cpu_kernels.layers import has_own_forward, tuned_forward
 from samestep.errors import InputError
 from samestep.parallel.batch_norm import SharedStatistics
+from samestep.parallel.settings import SharedBatchNormSettings
 from samestep.parallel.shards import is_called
-from samestep.tuning.layers import has_own_forward, tuned_forward
+from samestep.parallel.world import World
+from samestep.task import Task, context_of
 
 logger = logging.getLogger(__name__)
 
-_ADAPTED = "_samestep_adapted"
 
-
-def undo_adaptations(task: nn.Module) -> None:
+def undo_adaptations(task: Task) -> None:
     """For a task that an earlier trainer has used."""
-    for module in task.modules():
-        if vars(module).pop(_ADAPTED, False):
-            vars(module).pop("forward", None)
-            vars(module).pop("_compiled_call_impl", None)
+    adapted = context_of(task).adapted_modules
+    for name, module in task.named_modules():
+        if name in adapted:
+            module._compiled_call_impl = None
+            with contextlib.suppress(AttributeError):  # it was only compiled
+                del module.forward
+    adapted.clear()
 
 
-def share_batch_norm(setup: Setup) -> SharedStatistics | None:
+def share_batch_norm(
+    task: Task, settings: SharedBatchNormSettings, num_micro_batches: int, world: World
+) -> SharedStatistics | None:
     """A collective."""
-    settings, world = setup.config.shared_batch_norm, setup.world
-    if settings is None or setup.order is None:
-        return None
-    layers = {name: m for name, m in setup.task.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+    layers = {name: m for name, m in task.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
     size = world.size if settings.group_size == "all" else settings.group_size
-    micro_batches = len(setup.config.micro_batch_sizes)
     with world.together():
         patterns.check_patterns(list(layers), settings.match, "shared_batch_norm.match", "batch-norm layer")
         if world.size % size:
             raise InputError(f"shared_batch_norm: {world.size} process(es) cannot form groups of {size}.")
-        if size > 1 and micro_batches % world.size:
+        if size > 1 and num_micro_batches % world.size:
             raise InputError(
                 f"shared_batch_norm needs equal numbers of micro-batches, but {world.size} processes share "
-                f"{micro_batches}. Choose batch_size and micro_batch_size to give a multiple of {world.size}."
+                f"{num_micro_batches}. Choose batch_size and micro_batch_size to give a multiple of {world.size}."
             )
     if size == 1:
         return None
@@ -54,32 +55,31 @@ def share_batch_norm(setup: Setup) -> SharedStatistics | None:
     for name, layer in layers.items():
         if patterns.matches(name, settings.match):
             shared.install(layer)
-            vars(layer)[_ADAPTED] = True
+            context_of(task).adapted_modules.append(name)
     return shared
 
 
-def recompute_and_compile(setup: Setup) -> None:
-    task, config = setup.task, setup.config
-    for name in called_modules(task, config.activation_checkpointing, "activation_checkpointing"):
-        _recompute(task.get_submodule(name))
-    compiled = ["*"] * config.compile if isinstance(config.compile, bool) else config.compile
-    for module in map(task.get_submodule, called_modules(task, compiled, "compile")):
+def recompute(task: Task, wanted: list[str]) -> None:
+    for name in called_modules(task, wanted, "activation_checkpointing"):
+        module = task.get_submodule(name)
+        inner = module.forward if has_own_forward(module) else functools.partial(tuned_forward, module)
+        module.forward = functools.partial(_recomputed, module, inner)  # unlike a closure, it follows a deep copy
+        context_of(task).adapted_modules.append(name)
+
+
+def compile_modules(task: Task, wanted: bool | list[str], bitwise: bool) -> None:
+    for name in called_modules(task, ["*"] * wanted if isinstance(wanted, bool) else wanted, "compile"):
+        module = task.get_submodule(name)
         if any(True for _ in module.parameters()):
             # Left to itself, the compiler changes its kernels once a process has seen a second shape.
-            module.compile(dynamic=False if config.bitwise else None)
-            vars(module)[_ADAPTED] = True
+            module.compile(dynamic=False if bitwise else None)
+            context_of(task).adapted_modules.append(name)
 
 
 def called_modules(task: nn.Module, wanted: list[str], key: str) -> list[str]:
     """The outermost modules that match. A list of modules is never called itself, and stands for its members."""
     names = [name for name, module in task.named_modules() if name and is_called(module)]
     return patterns.outermost(names, wanted, key)
-
-
-def _recompute(module: nn.Module) -> None:
-    inner = module.forward if has_own_forward(module) else functools.partial(tuned_forward, module)
-    module.forward = functools.partial(_recomputed, module, inner)  # unlike a closure, it follows a deep copy
-    vars(module)[_ADAPTED] = True
 
 
 def _recomputed(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

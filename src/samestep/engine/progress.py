@@ -1,10 +1,17 @@
 """All of a run's state that is not in the task or an optimiser."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.config.schema import EvalSettings
+
+# The keys in a checkpoint. Stored runs have them, so a field that is renamed must keep its key.
+_STORED = (
+    "step", "samples_seen", "logged_step", "evaluated_step", "last_val", "best", "patience_mark",
+    "evaluations_without_gain", "bad_samples", "skips_in_a_row", "skipped_updates", "unlogged_sums", "latest_values",
+)  # fmt: skip
 
 
 @dataclass
@@ -27,6 +34,20 @@ class Progress:
     """For each position in the batch, each value's weighted sum and its weight. A process holds its own positions."""
     latest_values: dict[str, float] = field(default_factory=dict)
     """Logged as they last stood: the rates and loss scales."""
+
+    def state_dict(self, unlogged_sums: dict[int, Any]) -> dict[str, Any]:
+        """With the `unlogged_sums` of all processes."""
+        return {key: unlogged_sums if key == "unlogged_sums" else getattr(self, key) for key in _STORED}
+
+    @classmethod
+    def from_state_dict(cls, stored: dict[str, Any], keeps: Callable[[int], bool]) -> "Progress":
+        """`keeps` says which positions' sums are this process's."""
+        own_sums = {position: sums for position, sums in stored["unlogged_sums"].items() if keeps(position)}
+        fields: dict[str, Any] = {key: stored[key] for key in _STORED if key in stored} | {"unlogged_sums": own_sums}
+        return cls(**fields)
+
+    def is_over(self, total_steps: int, settings: EvalSettings) -> bool:
+        return self.step >= total_steps or self.early_end(settings) is not None
 
     def note_evaluation(self, values: dict[str, Any], settings: EvalSettings) -> bool:
         """Returns whether this is the best so far."""

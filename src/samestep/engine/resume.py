@@ -1,4 +1,4 @@
-"""Finding the checkpoint to go on from, and judging whether the run that it belongs to is still the same."""
+"""Whether a stored run is still the one that is asked for."""
 
 import json
 import logging
@@ -6,37 +6,38 @@ from typing import Any
 
 from samestep.config.changes import Change, compare_settings, differences
 from samestep.config.schema import Config
-from samestep.engine.setup import Setup
+from samestep.data.assignment import DataAssignment
+from samestep.engine.run import RunSpec
 from samestep.errors import InputError
 from samestep.optim.schedules import follows_run_length
+from samestep.task import Job, validation_sets
+from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)
 
 
-def describe_run(setup: Setup) -> dict[str, Any]:
-    """What must be the same on every process, and what a resume is compared with."""
-    job = setup.job
-    val_samples = {name: setup.layout.val_length(name) for name in job._val_sets}
+def describe_run(job: Job, config: Config, size: RunSize, assignment: DataAssignment) -> dict[str, Any]:
+    """What must be the same on every process, and what a resume is compared with. A checkpoint holds it."""
+    val_samples = {name: assignment.val_length(name) for name in validation_sets(job)}
     return {
-        "config": setup.config.plain(),
-        "total_steps": setup.size.total_steps,
+        "config": config.plain(),
+        "total_steps": size.total_steps,
         "data": {
-            "training samples": setup.layout.train_length,
+            "training samples": assignment.train_length,
             "validation samples": val_samples.get("") if list(val_samples) == [""] else json.dumps(val_samples),
             "metadata": json.loads(json.dumps(dict(job.metadata))),
         },
     }
 
 
-def judge_changes(
-    setup: Setup, stored: dict[str, Any], defaulted_options: frozenset[str], accept: bool
-) -> list[Change]:
-    now, step = describe_run(setup), stored["progress"]["step"]
+def check_changes(spec: RunSpec, config: Config, now: dict[str, Any], stored: dict[str, Any]) -> list[Change]:
+    """What differs between two descriptions. Changes that alter the steps are refused, unless they are accepted."""
+    step = stored["progress"]["step"]
     # Read again, so that a setting which did not exist when the run was stored has its default.
     earlier = Config.model_validate(stored["config"]).plain()
-    for name in defaulted_options - earlier.get("options", {}).keys():
+    for name in spec.defaulted_options - earlier.get("options", {}).keys():
         earlier.get("options", {})[name] = now["config"]["options"][name]
-    changes = compare_settings(earlier, now["config"], setup.job.harmless_options)
+    changes = compare_settings(earlier, now["config"], spec.job.harmless_options)
     changes += [Change(*difference) for difference in differences(stored["data"], now["data"])]
     if step == 0 and any(change.key.startswith("init_from") for change in changes):
         raise InputError("This folder holds a run that began from other weights than init_from. Choose another --out.")
@@ -48,7 +49,7 @@ def judge_changes(
     if new_total != old_total:
         changes.append(Change("length in steps", old_total, new_total, alters_steps=new_total < old_total))
     serious = [change for change in changes if change.alters_steps]
-    if serious and not accept:
+    if serious and not spec.accept_changes:
         raise InputError(
             f"This run was saved at step {step} with other settings or data, and going on would change its result:"
             + "".join(f"\n  {change}" for change in serious)
@@ -57,7 +58,7 @@ def judge_changes(
     if changes:
         logger.info("Changed since the checkpoint:%s", "".join(f"\n  {change}" for change in changes))
     if new_total > old_total:
-        _explain_extension(setup.config, old_total, new_total)
+        _explain_extension(config, old_total, new_total)
     return changes
 
 

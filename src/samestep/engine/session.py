@@ -1,236 +1,258 @@
-"""One stretch of training in one run folder: from taking the lock to writing the summary."""
+"""A job in a run folder: open the folder, start, loop, close. `Trainer` and the commands both work through this."""
 
+import atexit
 import contextlib
+import functools
 import logging
+import weakref
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
-from samestep.config.changes import Change, compare_settings
-from samestep.config.schema import Config
-from samestep.engine import checks, resume
-from samestep.engine.assembly import build_state
-from samestep.engine.kernels import Switches, kernel_settings
-from samestep.engine.layout import Split
+from samestep.checkpoint.checkpointer import Checkpointer
+from samestep.checkpoint.reader import CheckpointReader
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.storage import Storage, find_checkpoint, open_storage
+from samestep.config.changes import compare_settings, without_harmless
+from samestep.cpu_kernels.layers import faster_layers
+from samestep.data.cache import shared_cache
+from samestep.engine import checks
+from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.loop import Loop
-from samestep.engine.preparation import has_lazy_weights
-from samestep.engine.recorder import Recorder
-from samestep.engine.run_folder import RunFolder
-from samestep.engine.setup import make_setup
-from samestep.engine.shared_cache import shared_cache
-from samestep.engine.state import RunState
-from samestep.engine.storage import Storage, find_checkpoint, open_storage
-from samestep.engine.stored_run import StoredRun
-from samestep.errors import InputError, RunError, describe
-from samestep.parallel.world import World
-from samestep.report.console import Display, format_number
-from samestep.task import Job
-from samestep.tuning.layers import faster_layers
+from samestep.engine.run import RunSpec
+from samestep.engine.start import Started, Stored, start
+from samestep.errors import InputError, RunError, Stopped, describe
+from samestep.launch.resources import default_cache_bytes, tune_allocator
+from samestep.logs.console import Display, format_number
+from samestep.logs.run_log import RunLog
+from samestep.parallel.world import World, with_marks_of
+from samestep.processes import stop_request
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class Plan:
-    """What the user asked for."""
-
-    job: Job
-    config: Config
-    out: str | None
-    started: float
-    """When the time limit began, on the monotonic clock."""
-    accept_changes: bool = False
-    reset_optimizer: bool = False
-    defaulted_options: frozenset[str] = frozenset()
-    split: Split = field(default_factory=Split)
-    on_every_host: bool = True
-    must_resume: bool = False
-    """Set after a failure, which has left the task's weights somewhere along the way."""
+_Steps = Generator[int | None, None, None]
 
 
 @dataclass
-class LiveRun:
-    """A run's state in memory, and the checkpoint that it equals."""
+class _InMemory:
+    """A run that has been started, and the checkpoint that its state equals."""
 
-    state: RunState
+    started: Started
     checkpoint_identity: str | None
-    events_offset: int = 0
-    changes: list[Change] = field(default_factory=list)
-
-
-def open_plan(plan: Plan, world: World, *, to_write: bool) -> contextlib.AbstractContextManager[Storage]:
-    assert plan.out is not None
-    return open_storage(plan.out, plan.config, world, to_write=to_write, on_every_host=plan.on_every_host)
-
-
-def load_state(
-    plan: Plan, world: World, storage: Storage | None, earlier: LiveRun | None, *, to_train: bool
-) -> LiveRun:
-    """A collective. The `earlier` state is kept if the folder holds no other."""
-    identity, stored = None, None
-    if storage is not None:
-        find_checkpoint(storage, world)
-    if storage is not None and storage.source is not None:
-        identity = world.broadcast(storage.checkpoint.identity if storage.checkpoint else None, storage.source)
-        if earlier is not None and earlier.checkpoint_identity == identity:
-            return earlier
-        own = storage.checkpoint
-        stored = StoredRun(
-            world, {name: own.folder / name for name in own.manifest["files"]} if own else {}, storage.source
-        )
-    if plan.must_resume and stored is None and to_train:
-        raise InputError(
-            "The run failed before its first checkpoint, and this task's weights are partly trained. "
-            "Build the job again, and give it to a new Trainer."
-        )
-    about = stored.state if stored else {}
-    job, config = plan.job, plan.config.resolved(about.get("config"))
-    if not to_train:  # sharding cannot be undone, and the task may yet be trained
-        config = config.model_copy(update={"sharding": "none"})
-        if not has_lazy_weights(job.task):
-            job = replace(job, train=None)
-    setup = make_setup(job, config, world, plan.split)
-    if not to_train:  # the task may use the run's length
-        setup = replace(setup, size=replace(setup.size, total_steps=about.get("total_steps", 0)))
-    checks.check_ranks_match(setup)
-    with world.together():
-        is_training = stored is not None and to_train
-        changes = resume.judge_changes(setup, about, plan.defaulted_options, plan.accept_changes) if is_training else []
-    # After a restart by the launcher, a checkpoint of this same job has had its reset.
-    is_restart = bool(world.member.launch_id) and about.get("job_id") == world.member.launch_id
-    reset = plan.reset_optimizer and not world.broadcast(is_restart)
-    with kernel_settings(setup.threads, setup.config, world.device):
-        changed = {change.key for change in changes if change.alters_steps}
-        state = build_state(setup, stored, changed=changed, reset_optimizer=reset)
-    if reset and stored:
-        changes.append(Change("optimiser state", "kept", "reset"))
-    return LiveRun(state, identity, about.get("events_offset", 0), changes)
+    events_offset: int
 
 
 class Session:
-    def __init__(self, plan: Plan, world: World, live: LiveRun | None) -> None:
-        self._plan, self._world = plan, world
-        self.live = live
-        """None after a failure, when the state in memory is not to be trusted."""
-        self.summary: dict[str, Any] = {}
-        self.was_stopped = False
-        self.last_step_taken: int | None = None
-        """Set if the run ended on a step that has not been yielded."""
+    """Each method is a collective."""
 
-    def steps(self, stop_at: int | None) -> Generator[int | None, None, None]:
+    def __init__(self, spec: RunSpec, world: World, *, always_watch: bool = True) -> None:
+        """Without `always_watch`, a single process has no watchdog."""
+        self._spec, self._world, self._is_watched = spec, world, always_watch or world.size > 1
+        self._in_memory: _InMemory | None = None
+        """None after a failure too, when the state in memory is not to be trusted."""
+        self._is_partly_trained = False
+        self._open_steps: weakref.ref[_Steps] | None = None
+        self.summary: dict[str, Any] = {}
+
+    def steps(self, stop_at: int | None = None) -> Iterator[int]:
+        """Loads the run at once. The iterator takes one step each time, and saves the run if it is left early."""
+        _close(self._open_steps)
+        steps = self._steps(stop_at)
+        self._open_steps = weakref.ref(steps)
+        next(steps, None)
+        return cast(Iterator[int], steps)
+
+    def _steps(self, stop_at: int | None) -> _Steps:
         """Yields None once the run is loaded, and then the steps."""
-        with open_plan(self._plan, self._world, to_write=True) as storage:
+        self.summary, took_last_step = {}, False
+        with self._guarding(), self._open_storage(to_write=True) as storage:
             if self._finished_without_checkpoints(storage.folder):
                 return
-            earlier, self.live = self.live, None
-            live = load_state(self._plan, self._world, storage, earlier, to_train=True)
-            state, setup = live.state, live.state.setup
-            if self._is_finished(state, storage.folder):
-                self.live = live
+            loaded = self._load(storage)
+            state = loaded.started.state
+            if self._finished_earlier(loaded.started, storage.folder):
+                self._in_memory = loaded
                 return
-            recorder = Recorder(setup, storage)
-            switches = Switches(setup.threads, setup.config, self._world.device)
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(shared_cache(setup.config, self._world))
-                if setup.config.memory_format != "as_built" and not setup.config.compile:
-                    stack.enter_context(faster_layers(setup.task))
-                stack.callback(switches.unset)
-                switches.set()
-                checks.check_evaluation(state)
-                with recorder.recording(state.progress, live.events_offset), self._reporting_failure(state, recorder):
-                    self._announce(live, recorder, resumed=live.checkpoint_identity is not None)
-                    self.live = live
-                    yield from self._loop(state, recorder, switches, stop_at)
-                    identity = self._world.broadcast(saved.identity if (saved := recorder.last_checkpoint) else None)
-                    self.live = LiveRun(state, identity, recorder.events_offset())
+            with self._training(loaded, storage) as loop:
+                try:
+                    self.summary = yield from loop.run(stop_at)
+                    took_last_step = state.step > loop.first_step
+                except GeneratorExit:
+                    self._wait_for_all_to_leave(loop.first_step, state.step)
+                    self.summary = loop.end("the caller of steps()")
+            self._say_outcome()
+        if loop.stop_reason is not None:
+            raise Stopped
+        if took_last_step:  # only now, so that a caller who stops here has a finished run
+            yield state.step
 
-    def _loop(
-        self, state: RunState, recorder: Recorder, switches: Switches, stop_at: int | None
-    ) -> Generator[int | None, None, None]:
-        display, first_step = Display(), state.progress.step
-        if self._world.is_first:
-            display.open()
-        with contextlib.closing(display):
-            loop = Loop(state, recorder, display, switches, self._plan.started)
-            try:
-                self.summary = yield from loop.run(stop_at)
-                self.last_step_taken = state.progress.step if state.progress.step > first_step else None
-            except GeneratorExit:
-                # The caller has left its loop. If that was for an error on one rank, the others will not come.
-                occasion = f"{self._plan.out}/{first_step}/{state.progress.step}"
-                if not self._world.all_arrive(occasion, self._plan.config.timeout.seconds):
-                    logger.warning("Not every process has left steps() here, so the run is not saved.")
-                    self.live = None
-                    raise
-                self.summary = loop.end("the caller of steps()")
-        self.was_stopped = loop.stop_reason is not None
-        self._say_outcome()
+    def evaluate(self, stored: Stored | None = None) -> Evaluation:
+        """The `stored` weights; else those in memory, of the folder's last checkpoint, or as built."""
+        with self._watching():
+            if self._in_memory is not None and stored is None:
+                run = self._in_memory.started.run
+            elif self._spec.out is None or stored is not None:
+                run = start(self._spec, self._world, stored, to_train=False).run
+            else:
+                with self._open_storage(to_write=False) as storage:
+                    find_checkpoint(storage, self._world)
+                    run = start(self._spec, self._world, self._read_checkpoint(storage), to_train=False).run
+            with run.backend_flags.applied():
+                evaluation = run.evaluator.run()
+        assert evaluation is not None
+        return evaluation
+
+    def _watching(self) -> contextlib.AbstractContextManager[None]:
+        if not self._is_watched:
+            return contextlib.nullcontext()
+        return self._world.watchdog.watching(self._spec.config.timeout.seconds)
 
     @contextlib.contextmanager
-    def _reporting_failure(self, state: RunState, recorder: Recorder) -> Iterator[None]:
-        def report(reason: str) -> None:
-            recorder.conclude(recorder.summary("failed", state.progress, reason))
+    def _guarding(self) -> Iterator[None]:
+        """Listens for signals and watches for hangs."""
+        tune_allocator(self._world.device.type, memory_is_short=self._spec.config.sharding != "none")
+        # An iterator that is still open at exit is saved, and its workers ended, while that is still possible.
+        atexit.register(at_exit := functools.partial(_close, self._open_steps))
+        try:
+            with stop_request.listening(), self._watching():
+                yield
+        finally:
+            atexit.unregister(at_exit)
+            if self._in_memory is not None:  # a reset is done once
+                self._spec = replace(self._spec, reset_optimizer=False)
+            elif self._spec.job.task.step > 0:
+                self._is_partly_trained = True
 
-        first_step = state.progress.step
-        self._world.watchdog.on_verdict = report
+    def _open_storage(self, *, to_write: bool) -> contextlib.AbstractContextManager[Storage]:
+        spec = self._spec
+        assert spec.out is not None
+        mirror, timeout = spec.config.checkpoint.mirror, spec.config.timeout.seconds
+        return open_storage(spec.out, mirror, timeout, self._world, to_write=to_write, on_every_host=spec.on_every_host)
+
+    def _read_checkpoint(self, storage: Storage) -> Stored | None:
+        if storage.source is None:
+            return None
+        own = storage.checkpoint
+        files = {name: own.folder / name for name in own.manifest["files"]} if own else {}
+        return Stored.from_checkpoint(CheckpointReader(self._world, files, storage.source))
+
+    def _load(self, storage: Storage) -> _InMemory:
+        """The state in memory is kept if the folder holds no other."""
+        earlier, self._in_memory, identity = self._in_memory, None, None
+        find_checkpoint(storage, self._world)
+        if storage.source is not None:
+            identity = self._world.broadcast(
+                storage.checkpoint.identity if storage.checkpoint else None, storage.source
+            )
+            if earlier is not None and earlier.checkpoint_identity == identity:
+                return earlier
+        elif self._is_partly_trained:
+            raise InputError(
+                "The run failed before its first checkpoint, and this task's weights are partly trained. "
+                "Build the job again, and give it to a new Trainer."
+            )
+        stored = self._read_checkpoint(storage)
+        started = start(self._spec, self._world, stored, to_train=True)
+        return _InMemory(started, identity, stored.state.get("events_offset", 0) if stored else 0)
+
+    @contextlib.contextmanager
+    def _training(self, loaded: _InMemory, storage: Storage) -> Iterator[Loop]:
+        """All that lasts as long as the loop. It is closed in the reverse order."""
+        (run, state, _), world, job = loaded.started, self._world, self._spec.job
+        config, progress = run.config, state.progress
+        log = RunLog(storage.folder, config.log, job.observer, world, is_writer=storage.is_writer)
+        checkpointer = Checkpointer(storage, config.checkpoint.keep, job.metadata, log, world)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(shared_cache(default_cache_bytes() if config.cache is None else config.cache, world))
+            if config.memory_format != "as_built" and not config.compile:
+                stack.enter_context(faster_layers(state.task))
+            stack.enter_context(run.backend_flags.applied())
+            checks.check_evaluation(config.eval, run.evaluator, world)
+
+            stack.callback(log.close)
+            stack.callback(checkpointer.finish_mirror, config.timeout.seconds / 4)
+            stack.callback(log.finish_trackers)
+            stack.callback(checkpointer.wait)
+            last_lines = {"train": progress.logged_step, "val": progress.evaluated_step}
+            log.rewind(config.plain(), state.step, last_lines, loaded.events_offset)
+            checkpointer.rewind(has_best=progress.best is not None)
+
+            display = Display()
+            loop = Loop(run, state, log, checkpointer, display, self._spec.started)
+            with self._reporting_failure(loop, checkpointer), contextlib.closing(display):
+                self._announce(loaded, log)
+                self._in_memory = loaded
+                if world.is_first:
+                    display.open()
+                yield loop
+                identity = world.broadcast(checkpointer.last.identity if checkpointer.last else None)
+                self._in_memory = _InMemory(loaded.started._replace(changes=[]), identity, log.events_offset())
+
+    def _wait_for_all_to_leave(self, first_step: int, step: int) -> None:
+        """The caller has left its loop. If that was for an error on one rank, the others will not come."""
+        if not self._world.all_arrive(f"{self._spec.out}/{first_step}/{step}", self._spec.config.timeout.seconds):
+            logger.warning("Not every process has left steps() here, so the run is not saved.")
+            self._in_memory = None
+            raise GeneratorExit
+
+    @contextlib.contextmanager
+    def _reporting_failure(self, loop: Loop, checkpointer: Checkpointer) -> Iterator[None]:
+        self._world.watchdog.on_verdict = report = functools.partial(loop.write_summary, "failed")
         try:
             yield
         except GeneratorExit:
             raise
         except BaseException as error:
-            self.live = None
-            recorder.wait()
+            self._in_memory = None
+            checkpointer.wait()
             report(describe(error))
             self._world.forget_failure()
-            if isinstance(error, InputError) and state.progress.step > first_step:
-                late = RunError(str(error))  # status 2 says that nothing was trained
-                vars(late).update(vars(error))
-                raise late from None
+            if isinstance(error, InputError) and self._spec.job.task.step > loop.first_step:
+                raise with_marks_of(error, RunError(str(error))) from None  # status 2 says that nothing was trained
             raise
         finally:
             self._world.watchdog.on_verdict = None
 
-    def _is_finished(self, state: RunState, folder: RunFolder) -> bool:
-        progress, setup = state.progress, state.setup
-        is_over = progress.step >= setup.size.total_steps or progress.early_end(setup.config.eval)
-        return bool(is_over) and self._report_if_finished(folder, self._world.is_first and folder.is_finished())
+    def _finished_earlier(self, started: Started, folder: RunFolder) -> bool:
+        is_over = started.state.progress.is_over(started.run.size.total_steps, started.run.config.eval)
+        return is_over and self._report_if_finished(folder, self._world.is_first and folder.is_finished())
 
     def _finished_without_checkpoints(self, folder: RunFolder) -> bool:
         """People delete the checkpoints of a finished run. The same command must still leave it alone."""
         is_same = False
         with self._world.together():
             if self._world.is_first and folder.checkpoints.is_empty() and folder.is_finished():
-                earlier = folder.read_config()
-                changes = compare_settings(
-                    earlier, self._plan.config.resolved(earlier).plain(), self._plan.job.harmless_options
-                )
+                earlier, harmless = folder.read_config(), self._spec.job.harmless_options
+                changes = compare_settings(earlier, self._spec.config.resolved(earlier).plain(), harmless)
                 is_same = not any(change.alters_steps or change.key in ("epochs", "steps") for change in changes)
         return self._report_if_finished(folder, is_same)
 
     def _report_if_finished(self, folder: RunFolder, is_finished: bool) -> bool:
         self.summary = self._world.broadcast(folder.read_summary() if is_finished else {})
         if self.summary:
-            logger.info("The run in %s has already finished, at step %s.", self._plan.out, self.summary["step"])
+            logger.info("The run in %s has already finished, at step %s.", self._spec.out, self.summary["step"])
         return bool(self.summary)
 
-    def _announce(self, live: LiveRun, recorder: Recorder, *, resumed: bool) -> None:
-        state, setup = live.state, live.state.setup
-        checks.announce(state)
-        if resumed:
-            logger.info("Resuming from step %d.", state.progress.step)
-        recorder.start(state.progress.step, resumed=resumed)
-        layout = {"steps_per_epoch": setup.size.steps_per_epoch, "total_steps": setup.size.total_steps}
-        cluster = {
-            "processes": self._world.size,
-            "local_processes": self._world.member.local_size,
-            "device": self._world.device.type,
-        }
-        recorder.tell_observer(
-            "start", state.progress.step, out=recorder.folder.path, config=setup.config.plain(), **layout, **cluster
+    def _announce(self, loaded: _InMemory, log: RunLog) -> None:
+        (run, state, changes), world = loaded.started, self._world
+        checks.announce(self._spec.job, run.config, run.size, run.batches.num_samples, run.resources, world.device)
+        if resumed := loaded.checkpoint_identity is not None:
+            logger.info("Resuming from step %d.", state.step)
+        log.start(state.step, without_harmless(run.config.plain()), run.resources, resumed=resumed)
+        log.tell_observer(
+            "start",
+            state.step,
+            out=log.folder.path,
+            config=run.config.plain(),
+            steps_per_epoch=run.size.steps_per_epoch,
+            total_steps=run.size.total_steps,
+            processes=world.size,
+            local_processes=world.rank_info.local_size,
+            device=world.device.type,
         )
-        if live.changes:
-            listed = [{"key": c.key, "old": c.old, "new": c.new, "alters_steps": c.alters_steps} for c in live.changes]
-            recorder.event("changed_settings", state.progress.step, changes=listed)
+        if changes:
+            listed = [{"key": c.key, "old": c.old, "new": c.new, "alters_steps": c.alters_steps} for c in changes]
+            log.event("changed_settings", state.step, changes=listed)
 
     def _say_outcome(self) -> None:
         summary = self.summary
@@ -241,4 +263,9 @@ class Session:
         reason = f": {summary['reason']}" if summary["reason"] else ""
         best = summary["best"]
         score = f" Best {best['monitor']}: {format_number(best['value'])}, at step {best['step']}." if best else ""
-        logger.info("Finished at step %d%s.%s The run is in %s", summary["step"], reason, score, self._plan.out)
+        logger.info("Finished at step %d%s.%s The run is in %s", summary["step"], reason, score, self._spec.out)
+
+
+def _close(steps: "weakref.ref[_Steps] | None") -> None:
+    if steps is not None and (generator := steps()) is not None:
+        generator.close()

@@ -1,102 +1,169 @@
-"""Everything that changes in a run, in one place, and the checkpoint that holds it."""
+"""Everything that changes in a run, and how a checkpoint holds it.
 
-import dataclasses
+    model.safetensors        the task's state dict
+    ema.safetensors          the average's, if there is one
+    optimizers.safetensors   each optimiser's state, by phase and parameter name
+    state.safetensors        all else: see `checkpoint_parts`
+
+The keys are part of the checkpoint format. The data order, the random streams and the rate need none, as they follow
+from the seed and the step.
+"""
+
+import logging
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from samestep.checkpoint import store
 from samestep.checkpoint.encoding import Encoded, encode
-from samestep.engine.model import Model
-from samestep.engine.phase import PhaseRunner
+from samestep.checkpoint.reader import CheckpointReader
+from samestep.engine.buffers import Buffers
+from samestep.engine.phases import PhaseState
 from samestep.engine.progress import Progress
-from samestep.engine.setup import Setup
-from samestep.engine.sharded_state import whole_optimizer_state, whole_weights
 from samestep.errors import RunError, abridge
+from samestep.optim.ema import Ema
 from samestep.optim.optimizer import Optimizer
+from samestep.parallel.parallelism import Parallelism
 from samestep.parallel.shards import local_part
+from samestep.strides import Strides
+from samestep.task import Task
+
+logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass
-class RunState:
-    model: Model
+@dataclass
+class TrainState:
+    task: Task
+    phases: list[PhaseState]
+    buffers: Buffers
+    ema: Ema | None
     progress: Progress
-    runners: list[PhaseRunner]
-    unbounded: set[str]
+    strides: Strides
+    """The parameters' memory formats, which optimiser state must match."""
+    built_infinite: set[str]
     """Parameters that were built with infinite values, such as forbidden transitions."""
 
     @property
-    def setup(self) -> Setup:
-        return self.model.setup
+    def step(self) -> int:
+        return self.progress.step
 
-    def advance(self) -> None:
+    def advance(self, samples: int) -> None:
         self.progress.step += 1
-        self.progress.samples_seen += self.setup.config.batch_size
-        vars(self.setup.task)["step"] = self.progress.step
-        if self.model.ema is not None:
-            vars(self.model.ema.module)["step"] = self.progress.step
+        self.progress.samples_seen += samples
+        self.show_step()
 
-    def tell_task(self) -> None:
-        # Written past nn.Module, which would make the average a submodule.
-        position = {"step": self.progress.step, "_total_steps": self.setup.size.total_steps}
-        ema = self.model.ema
-        vars(self.setup.task).update(position, ema=ema and ema.module, _latest_values=self.progress.latest_values)
-        if ema is not None:
-            vars(ema.module).update(position)
+    def show_step(self) -> None:
+        self.task.step = self.progress.step
+        if self.ema is not None:
+            self.ema.module.step = self.progress.step  # type: ignore[assignment]
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         """Each under the name of the first phase that uses it."""
         named: dict[str, Optimizer] = {}
-        for runner in self.runners:
-            if runner.optimizer is not None and runner.optimizer not in named.values():
-                named[runner.phase.name] = runner.optimizer
+        for phase in self.phases:
+            if phase.optimizer is not None and phase.optimizer not in named.values():
+                named[phase.name] = phase.optimizer
         return named
-
-    def weights(self, which: str) -> Encoded:
-        ema = self.model.ema
-        return encode(whole_weights(self.model, ema.module if which == "ema" and ema is not None else self.setup.task))
 
     def check_weights_are_finite(self) -> None:
         """A finite gradient can still overflow in the update, and no such weights may be saved."""
-        if broken := non_finite_parameters(self.setup.task) - self.unbounded:
+        if broken := non_finite_parameters(self.task) - self.built_infinite:
             raise RunError(
-                f"By step {self.progress.step} these weights are no longer finite: {abridge(sorted(broken))}.\n"
+                f"By step {self.step} these weights are no longer finite: {abridge(sorted(broken))}.\n"
                 "They were not saved. Lower optimizer.lr or set optimizer.clip_norm, and resume with --accept-changes."
             )
 
-    def optimizer_states(self) -> dict[str, Any]:
-        """A collective."""
-        return {name: whole_optimizer_state(self.model, optimizer) for name, optimizer in self.optimizers.items()}
+    def weights(self, which: str, parallelism: Parallelism) -> Encoded:
+        module = self.ema.module if which == "ema" and self.ema is not None else self.task
+        return encode(parallelism.whole_weights(module))
 
-    def encode(
-        self, optimizer_states: dict[str, Any], unlogged_sums: dict[int, Any], about: dict[str, Any]
+    def checkpoint_parts(
+        self, about: dict[str, Any], unlogged_sums: dict[int, Any], parallelism: Parallelism, *, is_writer: bool
     ) -> dict[str, Encoded]:
-        """The parts of a checkpoint. They refer to the live tensors."""
-        task, ema = self.setup.task, self.model.ema
-        state = {
-            **about,
-            "progress": vars(self.progress) | {"unlogged_sums": unlogged_sums},
-            "phases": {
-                runner.phase.name: {
-                    "has_outputs": runner.has_outputs,
-                    "loss_scale": runner.loss_scale and runner.loss_scale.state_dict(),
+        """A collective. The files of a checkpoint, which refer to the live tensors. `about` describes the run."""
+        task, ema = self.task, self.ema
+        optimizers = {name: parallelism.whole_optimizer_state(task, own) for name, own in self.optimizers.items()}
+        parts: dict[str, Encoded] = {}
+        with parallelism.world.together():
+            if is_writer or parallelism.optimizer_sharding() is not None:
+                self.check_weights_are_finite()
+                state = {
+                    **about,
+                    "progress": self.progress.state_dict(unlogged_sums),
+                    "phases": {phase.name: _phase_state(phase) for phase in self.phases},
+                    # `before_step` may have changed these two at a step that a resumed run does not see again.
+                    "trainable": {name: parameter.requires_grad for name, parameter in task.named_parameters()},
+                    "training": {name: module.training for name, module in task.named_modules()},
+                    "unsaved_buffers": _unsaved_buffers(task),
+                    "unsaved_ema_buffers": _unsaved_buffers(ema.module) if ema else {},
                 }
-                for runner in self.runners
-            },
-            # `before_step` may have changed these at a step that a resumed run does not see again.
-            "trainable": {name: parameter.requires_grad for name, parameter in task.named_parameters()},
-            "training": {name: module.training for name, module in task.named_modules()},
-            "unsaved_buffers": unsaved_buffers(task),
-            "unsaved_ema_buffers": unsaved_buffers(ema.module) if ema else {},
-        }
-        parts = {
-            store.STATE: encode(state),
-            store.MODEL: self.weights("live"),
-            store.OPTIMIZERS: encode(optimizer_states),
-        }
-        return parts | ({store.EMA: self.weights("ema")} if ema is not None else {})
+                parts = {
+                    store.STATE: encode(state),
+                    store.MODEL: self.weights("live", parallelism),
+                    store.OPTIMIZERS: encode(optimizers),
+                    **({store.EMA: self.weights("ema", parallelism)} if ema else {}),
+                }
+        return parts
+
+    def load_phases(self, stored: dict[str, Any]) -> None:
+        for phase in self.phases:
+            own = stored["phases"].get(phase.name, {})
+            phase.has_outputs = own.get("has_outputs")
+            if phase.scale.loss_scale is not None and own.get("loss_scale"):
+                phase.scale.loss_scale.load_state_dict(own["loss_scale"])
+
+    def load_optimizers(self, checkpoint: CheckpointReader, parallelism: Parallelism, *, reset: bool) -> None:
+        """A collective."""
+        optimizers = self.optimizers
+
+        def own_part(key: str, tensor: Tensor) -> Tensor:
+            phase, _, rest = key.partition("/parameters/")  # PHASE/parameters/NAME/FIELD
+            if phase not in optimizers:
+                return tensor
+            return parallelism.own_part(optimizers[phase], rest.rpartition("/")[0], tensor)
+
+        states = {} if reset else checkpoint.read(store.OPTIMIZERS, own_part) or {}
+        with parallelism.world.together():
+            for name, optimizer in optimizers.items():
+                if name in states and states[name]["name"] == optimizer.settings.name:
+                    optimizer.load_state_dict(states.pop(name))
+                else:
+                    logger.info("The optimiser of phase '%s' starts afresh.", name)
+
+
+def _phase_state(phase: PhaseState) -> dict[str, Any]:
+    loss_scale = phase.scale.loss_scale
+    return {"has_outputs": phase.has_outputs, "loss_scale": loss_scale and loss_scale.state_dict()}
+
+
+def load_modes(task: nn.Module, stored: dict[str, Any]) -> None:
+    """Which parameters were trainable, and which modules were in training mode."""
+    trainable, training = stored.get("trainable", {}), stored.get("training", {})
+    for name, parameter in task.named_parameters():
+        parameter.requires_grad = trainable.get(name, parameter.requires_grad)
+    for name, module in task.named_modules():
+        module.training = training.get(name, module.training)
+
+
+@torch.no_grad()
+def load_unsaved_buffers(module: nn.Module, stored: dict[str, Any], *, averaged: bool) -> None:
+    values = stored.get("unsaved_ema_buffers" if averaged else "unsaved_buffers", {})
+    for name, buffer in _unsaved_buffers(module).items():
+        if name in values and values[name].shape == buffer.shape:
+            buffer.copy_(values[name])
+
+
+def _unsaved_buffers(task: nn.Module) -> dict[str, Tensor]:
+    """Those that `state_dict` leaves out."""
+    return {
+        f"{prefix}.{name}": buffer
+        for prefix, module in task.named_modules()
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set and buffer is not None and buffer.layout == torch.strided
+    }
 
 
 def non_finite_parameters(task: nn.Module) -> set[str]:
@@ -106,13 +173,3 @@ def non_finite_parameters(task: nn.Module) -> set[str]:
     # A sum is the quickest look; as it can overflow by itself, the few that fail it are looked at again.
     suspect = (~torch.stack([p.sum() for p in named.values()]).isfinite()).tolist()
     return {name for (name, p), odd in zip(named.items(), suspect, strict=True) if odd and not p.isfinite().all()}
-
-
-def unsaved_buffers(task: nn.Module) -> dict[str, torch.Tensor]:
-    """Those that `state_dict` leaves out."""
-    return {
-        f"{prefix}.{name}": buffer
-        for prefix, module in task.named_modules()
-        for name, buffer in module._buffers.items()
-        if name in module._non_persistent_buffers_set and buffer is not None and buffer.layout == torch.strided
-    }

@@ -1,105 +1,125 @@
-"""One step: this process's share of the batch, through every phase."""
+"""One training step, from top to bottom: batches, forward, backward, the sum, the check, the update.
 
-import contextlib
-import operator
-from collections.abc import Iterator
+Every process runs all of it, on its own share of the step's micro-batches. An error on one process is deferred: that
+process keeps to the order of collectives, and the next all-reduce raises the error on all of them.
+"""
 
-from samestep.data import loader
-from samestep.data.batches import Copier
-from samestep.data.reading import BadSample, Loaded, Request
-from samestep.engine.agreement import Agreement
-from samestep.engine.ledger import Ledger
-from samestep.engine.media import MediaTray, first_of_each
-from samestep.engine.passes import MicroBatch
-from samestep.engine.recorder import Recorder
-from samestep.engine.state import RunState
-from samestep.task import Task
+import math
+
+import torch
+
+from samestep.data.batches import detached
+from samestep.data.source import MicroBatch
+from samestep.engine.flags import StepFlags
+from samestep.engine.gradients import Summed
+from samestep.engine.phases import PhaseState
+from samestep.engine.run import Run
+from samestep.engine.state import TrainState
+from samestep.engine.update import UpdateResult, step_optimizer
+from samestep.modes import without_gradients
+from samestep.strides import restore_strides
+from samestep.task import LossResult, has_hook, loss_arguments
 
 
-class Stepper:
-    def __init__(self, state: RunState, agreement: Agreement, ledger: Ledger, recorder: Recorder) -> None:
-        self._state = state
-        self._setup = setup = state.setup
-        self._agreement = agreement
-        self._ledger = ledger
-        self._recorder = recorder
-        passes = -(-len(setup.config.micro_batch_sizes) // setup.world.size) if state.model.shards else 0
-        self._positions = [*setup.own_positions, *[0] * (passes - len(setup.own_positions))]
-        self._copier = Copier(setup.world.device)
-        self._has_hook = type(setup.task).before_step is not Task.before_step
-        self._media = MediaTray(self._announce_news)
-        self._bad_samples: list[BadSample] = []
-        self._loaded: Iterator[Loaded] = iter(())
+def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResult]:
+    step, micro_batches, results = state.step, [], []
+    run.stopwatch.switch("data")
+    with run.world.defer_errors():
+        micro_batches = run.batches.next(step)
 
-    def _announce_news(self) -> None:
-        self._agreement.has_news = True
+    run.stopwatch.switch("compute")
+    if has_hook(state.task, "before_step"):  # even after an error: it may freeze weights, which sizes the all-reduce
+        with run.world.defer_errors():
+            run.seed(step, "before_step")
+            state.task.before_step()
 
-    def _requests(self, first_step: int) -> Iterator[Request]:
-        order = self._setup.order
-        assert order is not None
-        for step in range(first_step, self._setup.size.total_steps):
-            for position in self._positions:
-                yield Request((step, position, "load"), order.micro_batch(step, position))
+    phases = [phase for phase in state.phases if phase.runs_at(step)]
+    for phase in phases:
+        summed = forward_backward(run, state, phase, micro_batches, flags)
+        phase.has_outputs = phase.has_outputs or summed.has_outputs
+        if phase.updates_at(step):
+            results.append(update(run, state, phase, summed))
+        elif summed.has_outputs:  # it ran only to give later phases its outputs
+            state.buffers.commit(summed.buffer_changes, summed.num_micro_batches, accept=summed.has_finite_loss)
+    if not phases:
+        flags.all_reduce()
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        setup = self._setup
-        self._loaded = stream = loader.stream(
-            setup.reader(setup.job.train, "training", training=True),
-            self._requests(self._state.progress.step),
-            workers=setup.workers,
-            ahead=2 * len(self._positions),
-            pin=setup.world.device.type == "cuda",
-            bitwise=setup.config.bitwise,
-        )
-        with contextlib.closing(stream), self._media.attached_to(setup.task):
-            yield
+    if state.ema is not None:
+        state.ema.update(step + 1)
+    run.stopwatch.switch("other")
+    state.advance(run.size.batch_size)
+    return results
 
-    def take_step(self) -> None:
-        state, world, stopwatch = self._state, self._setup.world, self._setup.stopwatch
-        step = state.progress.step
-        micro_batches: list[MicroBatch] = []
-        stopwatch.switch("data")
-        try:
-            micro_batches = self._load(step)
-        except Exception as error:
-            world.hold_failure(error)
-        stopwatch.switch("compute")
-        try:
-            if self._has_hook:  # even after a failure, since it decides what is exchanged
-                self._setup.seed(step, "before_step")
-                self._setup.task.before_step()
-        except Exception as error:
-            world.hold_failure(error)
-        runners = [runner for runner in state.runners if runner.runs_at(step)]
-        records = [runner.run(step, micro_batches, self._setup.own_positions, self._agreement) for runner in runners]
-        if not runners:
-            self._agreement.confer()
-        if state.model.ema is not None:
-            state.model.ema.update(step + 1)
-        stopwatch.switch("other")
-        state.advance()
-        self._share_news(step)
-        self._ledger.add([record for record in records if record is not None])
 
-    def _load(self, step: int) -> list[MicroBatch]:
-        world = self._setup.world
+def forward_backward(
+    run: Run, state: TrainState, phase: PhaseState, micro_batches: list[MicroBatch], flags: StepFlags
+) -> Summed:
+    """One phase's gradients, loss and buffer changes, summed over the micro-batches of all processes."""
+    step, total, buffers = state.step, phase.gradient_sum, state.buffers
+    updates = phase.updates_at(step)
+    if run.parallelism.in_lockstep:
+        flags.all_reduce()  # the passes have collectives, so none may begin if a process has failed
+    elif run.world.has_failed:
         micro_batches = []
-        for turn, position in enumerate(self._positions):
-            world.watchdog.beat("loading", step)
-            loaded = next(self._loaded)
-            if loaded.bad:
-                self._bad_samples += loaded.bad
-                self._announce_news()
-            is_padding = turn >= len(self._setup.own_positions)
-            micro_batches.append(MicroBatch(position, loaded.indices, self._copier.copy(loaded.batch), is_padding))
-        return micro_batches
 
-    def _share_news(self, step: int) -> None:
-        media = self._media.take()
-        if self._agreement.take_news():
-            bad, self._bad_samples = self._setup.world.fold(self._bad_samples, operator.add), []
-            media = self._setup.world.fold(media, first_of_each)
-            self._ledger.note_bad_samples(bad, {"training": self._setup.layout.train_length or 0}, step + 1)
-        if media:
-            self._recorder.media(media, "train", step)
+    total.begin(updates)
+    with run.parallelism.training_passes(), without_gradients(phase.frozen_at(step)), torch.enable_grad():
+        buffers.snapshot()
+        restore_strides(state.strides)
+        for micro in micro_batches:
+            run.world.watchdog.beat("computing", step)
+            run.seed(step, micro.position, "phase", phase.name)
+            with run.autocast():
+                returned = phase.loss(*loss_arguments(phase.definition, micro.batch, micro.outputs))
+            result = LossResult(returned, phase.name)
+            micro.outputs |= detached(result.outputs) if result.outputs else {}
+
+            weight = phase.scale.weigh(result.weight, micro)
+            with total.collect(micro, weight, is_last=micro is micro_batches[-1]):
+                if total.needs_backward(result.loss, weight):
+                    phase.scale.before_backward(result.loss, micro).backward()
+            total.add(micro, result, weight, buffers.take_changes(is_first=micro.is_first))
+
+    run.stopwatch.switch("exchange")
+    summed = total.all_reduce(flags)
+    run.stopwatch.switch("compute")
+    return summed
+
+
+@torch.no_grad()
+def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> UpdateResult:
+    """Check the sum and apply it. All processes have the same sum, so all skip or none does.
+
+    On a GPU the conditions are tensors, which are combined with `&` so that the host need not wait to read them.
+    """
+    step = state.step
+    norms = phase.norms.unscale_and_clip(summed.gradients, phase.scale.after_sum(summed.weight, summed.is_weighted))
+
+    # The update is skipped if the step's weight is 0, or if the loss, a buffer or the gradient is not finite.
+    forward_ok = summed.has_finite_loss & state.buffers.are_finite(summed.buffer_changes)
+    ok = forward_ok & (norms.total < math.inf)
+    loss_scale = phase.scale.adapt(ok, forward_ok)
+    state.buffers.commit(summed.buffer_changes, summed.num_micro_batches, accept=ok)
+
+    lr = phase.schedule(step)
+    if phase.skips_on_device or ok:
+        sums, gather = phase.gradient_sum.side_results(summed)
+        with run.parallelism.updating():
+            if phase.update_may_draw:
+                run.seed(step, "update", phase.name)
+            skip = ~ok if phase.skips_on_device else None
+            step_optimizer(phase.optimizer, summed.gradients, lr, norms.clipped, skip, phase.norms)
+            if phase.has_after_update:
+                state.task.after_update(phase.name, sums, gather)
+    return UpdateResult(
+        step=step,
+        phase=phase.name,
+        ok=ok,
+        weight=summed.weight,
+        weighted_loss=summed.weighted_loss,
+        grad_norms=norms.logged,
+        loss_scale=loss_scale,
+        latest_values=phase.logged_values(lr),
+        losses=summed.own_losses,
+        had_gradient=bool(summed.gradients) or phase.optimizer is None,
+    )

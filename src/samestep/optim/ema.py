@@ -1,7 +1,8 @@
 """The exponential moving average of a task's weights."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -62,6 +63,30 @@ class Ema:
             if average is not None and live is not None and average.shape == live.shape and not live.is_sparse:
                 pairs.setdefault(id(live), (average, live))
         return list(pairs.values())
+
+    @contextlib.contextmanager
+    def swapped_in(self, *, copies: bool) -> Iterator[None]:
+        """The live task has the averaged weights for a while, so that its other attributes are up to date.
+
+        A parameter points at its average, unless `copies`: FSDP2 knows its shards by address. Buffers get written to,
+        so they are always copied.
+        """
+        pairs = self.pairs()
+        lent = [not copies and isinstance(live, nn.Parameter) and mean.device == live.device for mean, live in pairs]
+        live_data = [
+            live.data if lends else live.data.to(average.device, copy=True)
+            for (average, live), lends in zip(pairs, lent, strict=True)
+        ]
+
+        def put(values: list[Tensor]) -> None:
+            for (_, live), lends, value in zip(pairs, lent, values, strict=True):
+                live.data = value if lends else live.data.copy_(value)
+
+        put([average.data for average, _ in pairs])
+        try:
+            yield
+        finally:
+            put(live_data)
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:

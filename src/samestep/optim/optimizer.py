@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.errors import InputError, suggest
-from samestep.optim.accumulation import Accumulator
+from samestep.optim.accumulation import Accumulator, Gradients
 from samestep.optim.fused import Fused
 from samestep.optim.lamb import Lamb
 from samestep.optim.lars import Lars
@@ -134,8 +134,13 @@ class Optimizer:
     def holds(self, name: str) -> bool:
         return name in self._parameters
 
-    def step(self, lr: float, grad_norm: Tensor | float, skip: Tensor | None = None) -> None:
+    def logged_values(self) -> dict[str, float]:
+        return self.accumulator.logged_values() if self.accumulator else {}
+
+    def step(self, gradients: Gradients, lr: float, grad_norm: Tensor | float, skip: Tensor | None = None) -> None:
         """A fused optimiser can be told on the device to `skip`, so that the host need not know."""
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
         for group, lr_scale in zip(self._outer.param_groups, self._lr_scales, strict=True):
             group["lr"] = lr * lr_scale
         if self.is_fused and self.settings.momentum and not isinstance(self._inner, Fused):

@@ -18,7 +18,7 @@ def make_schedule(settings: ScheduleSettings, lr: float, size: RunSize) -> Sched
     main = _SHAPES[settings.name](settings, lr, warmup, size)
     if warmup == 0:
         return main
-    start, peak = settings.warmup_start_lr, lr if settings.convention == "mlperf" else main(warmup)
+    start, peak = settings.warmup_start_lr, lr if settings.starts_after_warmup else main(warmup)
 
     def rate(step: int) -> float:
         if step >= warmup:
@@ -46,13 +46,13 @@ def _cosine(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -
     periods = [period.steps(size) for period in settings.period or ()] or [max(size.total_steps - warmup, 1)]
     starts = [0, *accumulate(periods[:-1])]
     weights = [1.0, *(settings.restart_weights or ())]
-    is_mlperf = settings.convention == "mlperf"
-    origin = max(warmup - 1, 0) if is_mlperf else warmup  # MLPerf's top is the warm-up's last step
+    runs_once = settings.starts_after_warmup
+    origin = max(warmup - 1, 0) if runs_once else warmup  # its top is then the warm-up's last step
 
     def rate(step: int) -> float:
         listed = bisect.bisect_right(starts, step - origin) - 1
         repeats, position = divmod(step - origin - starts[listed], periods[listed])
-        if repeats and (settings.period is None or is_mlperf):
+        if repeats and (settings.period is None or runs_once):
             return floor
         weight = weights[min(listed + repeats, len(weights) - 1)]
         return floor + (lr * weight - floor) * (1 + math.cos(math.pi * position / periods[listed])) / 2
@@ -62,7 +62,7 @@ def _cosine(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -
 
 def _multistep(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
     milestones = sorted(milestone.steps(size) for milestone in settings.milestones or ())
-    if settings.convention == "mlperf":  # without a warm-up, update m itself has the lower rate
+    if settings.starts_after_warmup:  # without a warm-up, update m itself has the lower rate
         milestones = [milestone + warmup if warmup else milestone - 1 for milestone in milestones]
     gamma = settings.gamma or 0.0
     return lambda step: lr * gamma ** bisect.bisect_right(milestones, step)

@@ -143,6 +143,11 @@ class ScheduleSettings(Settings):
     convention: Literal["mlperf"] | None = None
     """`mlperf` counts as its DeepCAM does: milestones from the warm-up's end, and a cosine that holds `min_lr`."""
 
+    @property
+    def starts_after_warmup(self) -> bool:
+        """Whether it is a second scheduler that takes over when the warm-up ends, as `convention` asks."""
+        return self.convention is not None
+
     @model_validator(mode="before")
     @classmethod
     def _fill(cls, given: Any) -> Any:

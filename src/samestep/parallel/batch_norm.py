@@ -1,6 +1,7 @@
 """Batch norm whose statistics span a group of processes, on any device. PyTorch's own takes only GPU tensors."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -19,8 +20,18 @@ class SharedStatistics(TorchFunctionMode):
         super().__init__()
         self._world = world
         self._group = world.subgroup(group_size)
+        self._is_enabled = False
         self.gradient_factor: Tensor | float = 1.0
         """What this process will multiply the gradients of its present micro-batch by, after backward."""
+
+    @contextlib.contextmanager
+    def enabled(self) -> Iterator[None]:
+        """Only in a step's passes, which all processes make together."""
+        self._is_enabled = True
+        try:
+            yield
+        finally:
+            self._is_enabled = False
 
     def install(self, layer: nn.Module) -> None:
         def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +58,7 @@ class SharedStatistics(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        if not training or not self._world.in_training_pass:
+        if not training or not self._is_enabled:
             return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         own_variance, own_mean = (s.double() for s in torch.var_mean(wide, [0, *range(2, wide.dim())], correction=0))

@@ -117,7 +117,7 @@ class Exchange:
         self._world = world
         self._leaves = leaves
         self._num_terms = len(like)
-        self._plan: tree.Plan | None = None
+        self._join_order: tree.JoinOrder | None = None
         self._buckets: list[_Bucket] = []
         self._carrier: _Bucket | None = None
         self._in_flight: list[Callable[[], object]] = []
@@ -126,11 +126,11 @@ class Exchange:
         if world.size == 1:
             return
         # A sum of two has no order, so the faster all-reduce gives the same bits.
-        if exact and sum((plan := tree.Plan(leaves, world.size)).parts_from) > 2:
-            self._plan = plan
+        if exact and sum((order := tree.JoinOrder(leaves, world.size)).parts_from) > 2:
+            self._join_order = order
             self._rounds = [
                 [side if isinstance(side, slice) else torch.tensor(side, device=world.device) for side in pair]
-                for pair in plan.rounds
+                for pair in order.rounds
             ]
         else:
             self.early_buckets = list(_full_buckets(like, num_early))
@@ -138,7 +138,7 @@ class Exchange:
         rest = sorted(set(range(len(like))).difference(*self.early_buckets))
         dtypes = list(dict.fromkeys(like[position].dtype for position in rest))
         # On an accelerator the counts go apart, between the hosts: reading them back would wait for the device.
-        rides = world.reads_freely and self._plan is None
+        rides = world.is_cpu and self._join_order is None
         carrier = next((dtype for dtype in dtypes if dtype in (torch.float32, torch.float64) and rides), None)
         for dtype in dtypes:
             members = [position for position in rest if like[position].dtype == dtype]
@@ -148,7 +148,7 @@ class Exchange:
 
     def nothing(self, own: range) -> list[Terms]:
         """The parts of a process that has failed, and takes part only to say so."""
-        return [[None] * self._num_terms for _ in (tree.spans(own, self._leaves) if self._plan else ())]
+        return [[None] * self._num_terms for _ in (tree.spans(own, self._leaves) if self._join_order else ())]
 
     def send_early(self, own: Terms) -> None:
         """This process's whole sum of the terms of the next early bucket."""
@@ -169,8 +169,8 @@ class Exchange:
         is_late = any(term is not None for bucket in self._buckets[:sent] for term in bucket.own(first))
         counts = [*present, is_late, *counts]
         for bucket in self._buckets[sent:]:
-            if self._plan is not None:
-                self._sum_along_tree(bucket, parts, self._plan)
+            if self._join_order is not None:
+                self._sum_along_tree(bucket, parts, self._join_order)
                 continue
             bucket.pack(bucket.own(first))
             if bucket is self._carrier:
@@ -196,7 +196,7 @@ class Exchange:
             self._world.all_reduce(bucket.flat)
             bucket.flat += earlier
 
-    def _sum_along_tree(self, bucket: _Bucket, parts: list[Terms], plan: tree.Plan) -> None:
+    def _sum_along_tree(self, bucket: _Bucket, parts: list[Terms], order: tree.JoinOrder) -> None:
         """Each process gets one slice of every part, finishes the tree for that slice, and shares the result."""
         slices = bucket.flat.view(self._world.size, -1)
         if len(parts) == 1:
@@ -208,7 +208,7 @@ class Exchange:
                 bucket.pack(bucket.own(terms))
                 by_receiver[:, number] = slices
             outgoing = by_receiver.flatten(0, 1)
-        rows = self._world.all_to_all(outgoing, rows_from=plan.parts_from)
+        rows = self._world.all_to_all(outgoing, rows_from=order.parts_from)
         for left, right in self._rounds:
             rows[left] += rows[right]
         self._world.all_gather(slices, rows[0])

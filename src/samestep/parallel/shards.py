@@ -48,9 +48,9 @@ class Shards:
     def __init__(self, world: World) -> None:
         self._world = world
         self._units: list[Any] = []
-        self._stand_ins: dict[nn.Parameter, nn.Parameter] = {}
+        self._local_shards: dict[nn.Parameter, nn.Parameter] = {}
         self.gradient_factor: Tensor | float = 1.0
-        """The weight of the present micro-batch's gradients; 0 for a pass that only keeps the others company."""
+        """The weight of the present micro-batch's gradients; 0 for a padding pass."""
 
     def shard(self, root: nn.Module, units: Iterable[str]) -> None:
         """Each unit is gathered only while it is called; the rest of `root`, for the whole of `call`."""
@@ -84,14 +84,14 @@ class Shards:
         gradients = [None if parameter.grad is None else local_part(parameter.grad) for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
-        self.keep_in_step("the end of its pass", [gradient is None for gradient in gradients])
+        self.check_same_place("the end of its pass", [gradient is None for gradient in gradients])
         return gradients
 
-    def stand_in(self, parameter: nn.Parameter) -> nn.Parameter:
+    def local_shard(self, parameter: nn.Parameter) -> nn.Parameter:
         """A plain parameter on the memory of this process's shard, for the optimiser."""
-        if is_sharded(parameter) and parameter not in self._stand_ins:
-            self._stand_ins[parameter] = nn.Parameter(local_part(parameter).detach())
-        return self._stand_ins.get(parameter, parameter)
+        if is_sharded(parameter) and parameter not in self._local_shards:
+            self._local_shards[parameter] = nn.Parameter(local_part(parameter).detach())
+        return self._local_shards.get(parameter, parameter)
 
     def cut(self, whole: Tensor) -> Tensor:
         rows = -(-len(whole) // self._world.size)
@@ -113,7 +113,7 @@ class Shards:
         self._world.all_reduce(squares)
         return squares.sqrt()
 
-    def keep_in_step(self, place: str, detail: object) -> None:
+    def check_same_place(self, place: str, detail: object) -> None:
         """Processes that went different ways would wait for each other for ever, or add the wrong gradients."""
         mark = int.from_bytes(hashlib.blake2b(repr((place, detail)).encode(), digest_size=3).digest())
         total, squares = self._world.add_counts([mark, mark * mark % 2**40])
@@ -154,5 +154,5 @@ class _Collective:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, **options: Any) -> None:
-        self._shards.keep_in_step(self._place, (self._operation.__name__, input_tensor.numel()))
+        self._shards.check_same_place(self._place, (self._operation.__name__, input_tensor.numel()))
         self._operation(output_tensor, input_tensor)

@@ -65,7 +65,7 @@ def spans(own: range, leaves: int) -> list[tuple[int, int]]:
     return [(part.start, part.stop) for part in tree.parts]
 
 
-class Plan:
+class JoinOrder:
     """How the parts of all processes, numbered in order, are joined into the first of them.
 
     Each round joins all the siblings of one depth, so there are only logarithmically many.

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from samestep.errors import BAD_INPUT, FAILED, abridge
-from samestep.processes import Member
+from samestep.processes import RankInfo
 
 T = TypeVar("T")
 
@@ -84,16 +84,16 @@ def _unless_stalled(function: Callable[[], T], fallback: T) -> T:
 
 
 class Watchdog:
-    def __init__(self, member: Member, store: dist.Store | None) -> None:
-        self._member = member
+    def __init__(self, rank_info: RankInfo, store: dist.Store | None) -> None:
+        self._rank_info = rank_info
         self._store = store
-        self._tick = max(_TICK_SECONDS, member.size / _MOST_HEARTBEATS_A_SECOND)  # one process serves the store
+        self._tick = max(_TICK_SECONDS, rank_info.size / _MOST_HEARTBEATS_A_SECOND)  # one process serves the store
         self._doing = ("starting", -1)
         self._progress = 0
         self._waiting = False
         self.excused = False
         """While set, this rank may take as long as it likes: it is building, or its caller has control."""
-        self.on_verdict: Callable[[str], None] | None = None
+        self.on_verdict: Callable[[str], object] | None = None
         self._idle_seconds = 0.0
         self._timeout = 0.0
         self._watchers = 0
@@ -162,14 +162,14 @@ class Watchdog:
         assert self._store is not None
         with contextlib.suppress(RuntimeError):  # the store is gone, which the next collective will find too
             for tick in range(sys.maxsize):
-                self._store.set(f"heartbeat/{self._member.rank}", json.dumps(self._heartbeat(tick)))
+                self._store.set(f"heartbeat/{self._rank_info.rank}", json.dumps(self._heartbeat(tick)))
                 if done.wait(self._tick):
                     return
 
     def _read_others(self) -> dict[int, dict[str, Any] | None] | None:
-        store, member = self._store, self._member
+        store, rank_info = self._store, self._rank_info
         assert store is not None
-        others = [rank for rank in range(member.size) if rank != member.rank]
+        others = [rank for rank in range(rank_info.size) if rank != rank_info.rank]
         return _unless_stalled(lambda: {rank: last_heartbeat(store, rank) for rank in others}, None)
 
     def another_rank_is_waiting(self) -> bool:
@@ -189,7 +189,7 @@ class Watchdog:
             verdict = None
             if not self._waiting and self._idle_seconds > self._timeout:
                 verdict = (
-                    f"Rank {self._member.rank} is stuck: {self._too_long()}. {describe_heartbeat(self._heartbeat())}"
+                    f"Rank {self._rank_info.rank} is stuck: {self._too_long()}. {describe_heartbeat(self._heartbeat())}"
                 )
             elif self._waiting and self._idle_seconds > self._timeout / 4:
                 verdict = self._judge_others(heard)
@@ -213,21 +213,21 @@ class Watchdog:
                 allowed = max(allowed, _LEAST_SILENCE_WHILE_EXCUSED)
             if self._idle_seconds - heard[rank][1] > max(allowed, 4 * self._tick):
                 return f"Rank {rank} does not answer: {self._too_long()}. {describe_heartbeat(beat)}"
-        everyone = {**beats, self._member.rank: self._heartbeat()}
+        everyone = {**beats, self._rank_info.rank: self._heartbeat()}
         if all(beat and beat["waiting"] and beat["idle"] > self._timeout for beat in everyone.values()):
             places = "\n".join(f"Rank {rank}: {describe_heartbeat(everyone[rank])}" for rank in sorted(everyone)[:4])
             return f"All ranks wait for each other: {self._too_long()}. The network may be down.\n{places}"
         return None
 
     def _store_is_gone(self) -> str:
-        holder = "Rank 0" if self._member.hosts_store else "The launcher"
-        return f"{holder}, at {self._member.address}:{self._member.port}, does not answer"
+        holder = "Rank 0" if self._rank_info.hosts_store else "The launcher"
+        return f"{holder}, at {self._rank_info.address}:{self._rank_info.port}, does not answer"
 
     def _claim(self, text: str) -> tuple[str, bool]:
         store = self._store
         if store is None:
             return text, True
-        return _unless_stalled(lambda: claim_verdict(store, text), (text, self._member.rank <= 1))
+        return _unless_stalled(lambda: claim_verdict(store, text), (text, self._rank_info.rank <= 1))
 
     def _end_process(self, verdict: str) -> None:
         try:
@@ -252,5 +252,5 @@ class Watchdog:
             return self._claim(f"{self._store_is_gone()}, so the job cannot go on.")
         gone = [rank for rank in after if (after[rank] or {}).get("tick") == (before[rank] or {}).get("tick")]
         if not gone:
-            return self._claim(f"Rank {self._member.rank} lost contact with the others: {backend_message}")
+            return self._claim(f"Rank {self._rank_info.rank} lost contact with the others: {backend_message}")
         return self._claim(f"Rank {abridge(gone)} has died. {describe_heartbeat(after[gone[0]])}")

@@ -16,7 +16,7 @@ from samestep.recipes.classification.data import center_crop
 from samestep.recipes.classification.networks import REFERENCES, Network, make_network
 from samestep.recipes.classification.task import Classifier
 from samestep.recipes.common.images import list_images
-from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
+from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 
 Count = Annotated[int, Field(ge=1)]
 

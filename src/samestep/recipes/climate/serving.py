@@ -15,7 +15,7 @@ from samestep.recipes.climate.network import DeepCam
 from samestep.recipes.climate.task import ClimateSegmentation
 from samestep.recipes.climate.upstream import to_upstream
 from samestep.recipes.common.images import encoded
-from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
+from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 
 _COLOURS = np.array([(0, 0, 0), (230, 60, 40), (40, 130, 240)], np.uint8)  # by class
 _TINT = 0.55

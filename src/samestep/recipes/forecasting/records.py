@@ -27,7 +27,7 @@ class Tracks:
 
     ids: np.ndarray
     real: np.ndarray
-    """(A, S): the step was recorded. Elsewhere every value is zero."""
+    """(A, S): the step was recorded. SpreadTensor every value is zero."""
     positions: np.ndarray
     scored: np.ndarray
     headings: np.ndarray | None = None

@@ -10,7 +10,6 @@ from pydantic import Field
 
 import samestep
 from samestep.recipes.common.images import encoded
-from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel
 from samestep.recipes.forecasting import av1_map, av2_files
 from samestep.recipes.forecasting.batch import Sample, collate, to_device
 from samestep.recipes.forecasting.design import Design
@@ -21,6 +20,7 @@ from samestep.recipes.forecasting.submission import Worlds, av1_file, av2_file, 
 from samestep.recipes.forecasting.task import Forecasting, in_city_frame
 from samestep.recipes.forecasting.upstream import to_upstream
 from samestep.recipes.forecasting.versions import AV1, AV2, VERSIONS
+from samestep.serving import Answer, Exports, Predictor, SavedModel
 
 Actors = Literal["focal", "scored", "all"]
 _DECIMALS = 3  # of a metre

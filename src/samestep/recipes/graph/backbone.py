@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common import timm_models
-from samestep.recipes.common.serving import Traceable
 from samestep.recipes.graph.parts import Network
+from samestep.serving import Traceable
 
 
 class _Reached(Exception):

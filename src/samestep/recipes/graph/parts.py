@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.common.serving import Traceable
+from samestep.serving import Traceable
 
 
 class Scene(Protocol):

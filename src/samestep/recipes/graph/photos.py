@@ -12,8 +12,8 @@ from PIL import Image
 import samestep
 from samestep.recipes.common.folders import is_folder, normal_name, visible_entries
 from samestep.recipes.common.images import IMAGE_EXTENSIONS, list_images, open_rgb
-from samestep.recipes.common.serving import Answer
 from samestep.recipes.graph.hold_out import count_held_out, lot
+from samestep.serving import Answer
 
 logger = logging.getLogger(__name__)
 

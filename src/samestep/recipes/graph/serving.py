@@ -9,13 +9,13 @@ from pydantic import Field
 from torch import nn
 
 import samestep
-from samestep.recipes.common.serving import Exports, Predictor, SavedModel, Traceable
 from samestep.recipes.graph import entries, registry
 from samestep.recipes.graph.blueprint import read_blueprint
 from samestep.recipes.graph.checking import hint
 from samestep.recipes.graph.networks import Networks, under, with_versions
 from samestep.recipes.graph.parts import Network
 from samestep.recipes.graph.plan import NetworkPlan, read_networks
+from samestep.serving import Exports, Predictor, SavedModel, Traceable
 
 Shape = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)]
 
@@ -34,7 +34,7 @@ def predictor(model: SavedModel, **keys: Any) -> Predictor:
     plans = read_networks(options["networks"])
     made = read_blueprint("predictors", given, "options.predict", plans).make(_Saved(plans, model))
     if not isinstance(made, Predictor):
-        text = f"it must subclass samestep.recipes.common.serving.Predictor; {type(made).__name__} does not."
+        text = f"it must subclass samestep.serving.Predictor; {type(made).__name__} does not."
         raise samestep.InputError(text, key="options.predict.type")
     return made
 

@@ -11,11 +11,11 @@ from pydantic import Field
 from torch import Tensor
 
 from samestep.recipes.common.images import encoded, list_images, open_rgb
-from samestep.recipes.common.serving import Answer, Exports, Predictor, SavedModel, Traceable
 from samestep.recipes.segmentation.architecture import choose_architecture
 from samestep.recipes.segmentation.overlays import PALETTE, tinted
 from samestep.recipes.segmentation.recipe import Positive, make_network
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
+from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 
 
 def _restore(model: SavedModel, scales: Sequence[float] | None = None, flip: bool | None = None) -> Segment:

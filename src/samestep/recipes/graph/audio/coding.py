@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.recipes.common.serving import Answer, Predictor
 from samestep.recipes.graph.audio.codebook import Quantizer
 from samestep.recipes.graph.audio.files import Channels, libraries, list_audio, read_audio
 from samestep.recipes.graph.audio.mel import LogMel
 from samestep.recipes.graph.audio.padding import NO_CODE
 from samestep.recipes.graph.parts import Injector
+from samestep.serving import Answer, Predictor
 
 _FRAMES_AT_ONCE = 2048
 

@@ -8,8 +8,8 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from samestep.recipes.common.images import list_images
-from samestep.recipes.common.serving import Answer, Predictor
 from samestep.recipes.graph.byol.data import centre_crop
+from samestep.serving import Answer, Predictor
 
 
 class Embeddings(Predictor):

@@ -13,10 +13,10 @@ from torch.nn import functional
 
 import samestep
 from samestep.recipes.common.images import list_images, open_rgb
-from samestep.recipes.common.serving import Answer, Predictor
 from samestep.recipes.graph.diffusion.data import to_bytes, to_signed
 from samestep.recipes.graph.diffusion.process import Denoiser, Method, Process, Sampling, Start, conditioned
 from samestep.recipes.graph.photos import as_answer
+from samestep.serving import Answer, Predictor
 
 Strength = Annotated[float, Field(ge=0, le=1)]
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import samestep
-from samestep.recipes.common.serving import Traceable
 from samestep.recipes.graph.diffusion import layers
 from samestep.recipes.graph.diffusion.layers import Attention, Downsample, Residual, Stage, Upsample
 from samestep.recipes.graph.parts import Network
+from samestep.serving import Traceable
 
 
 class UNet(Network):

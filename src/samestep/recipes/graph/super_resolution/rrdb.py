@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import samestep
-from samestep.recipes.common.serving import Traceable
 from samestep.recipes.graph.parts import Network
 from samestep.recipes.graph.super_resolution.bicubic import cubic
 from samestep.recipes.graph.super_resolution.layouts import LAYOUTS, public_names
+from samestep.serving import Traceable
 
 _ENLARGEMENTS = {1: (), 2: (2,), 3: (3,), 4: (2, 2), 8: (2, 2, 2)}
 

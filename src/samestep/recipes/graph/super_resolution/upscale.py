@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.images import list_images, open_rgb
-from samestep.recipes.common.serving import Answer, Predictor
 from samestep.recipes.graph.photos import as_answer
 from samestep.recipes.graph.super_resolution.bicubic import Pixels
+from samestep.serving import Answer, Predictor
 
 _FADE = 8
 """Input pixels over which a tile gives way to the next. It hides what a network sees beyond the margin."""

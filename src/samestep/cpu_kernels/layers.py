@@ -1,0 +1,68 @@
+"""Giving a task's layers faster forward passes, for as long as it is trained."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from samestep.cpu_kernels import activations, convolutions
+
+# One for each open trainer, as trainers may share a network.
+_FASTER: dict[nn.Module, list[Callable[[Any, Tensor], Tensor]]] = {}
+
+
+@contextlib.contextmanager
+def faster_layers(task: nn.Module) -> Iterator[None]:
+    found = convolutions.faster_forwards(task) | activations.faster_forwards(task)
+    for layer, forward in found.items():
+        _FASTER.setdefault(layer, []).append(forward)
+        if not has_own_forward(layer):
+            layer.forward = _Patch(tuned_forward, layer)
+    try:
+        yield
+    finally:
+        for layer, forward in found.items():
+            _FASTER[layer].remove(forward)
+            if not _FASTER[layer]:
+                del _FASTER[layer]
+                if isinstance(layer.forward, _Patch):
+                    del layer.forward
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    return getattr(layer.forward, "__func__", layer) is not getattr(type(layer), "forward", None)
+
+
+class _Patch(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the layer gets its class's method."""
+        return getattr, (self.args[0], "forward")
+
+
+def tuned_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The forward pass of the layer's class, or a faster one if there is one for this call."""
+    x = args[0] if len(args) == 1 and not kwargs else None
+    if (
+        not torch.compiler.is_compiling()
+        and layer in _FASTER
+        and type(x) is Tensor
+        and x.dim() == 4
+        and x.numel()
+        and x.dtype in (torch.float32, torch.float64)
+        and _is_ordinary_training()
+    ):
+        return _FASTER[layer][0](layer, x)
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _is_ordinary_training() -> bool:
+    return torch.is_grad_enabled() and not (
+        torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )

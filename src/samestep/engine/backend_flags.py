@@ -1,0 +1,78 @@
+"""PyTorch's process-wide flags and autocast, and the errors that they cause."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from samestep.config.schema import Config
+from samestep.errors import RunError
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(precision: str, device: torch.device) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    if precision not in _HALF_TYPES:
+        return contextlib.nullcontext
+    return functools.partial(torch.autocast, device.type, _HALF_TYPES[precision])
+
+
+class BackendFlags:
+    """Threads, deterministic kernels and TF32. They hold in a run's own steps, and not in its caller's code."""
+
+    def __init__(self, threads: int, bitwise: bool, tf32: bool | None, device: torch.device) -> None:
+        self._threads, self._bitwise, self._tf32, self._device = threads, bitwise, tf32, device
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self) -> None:
+        if self._threads != torch.get_num_threads():
+            self._undo.append(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+            torch.set_num_threads(self._threads)
+        if self._bitwise and not torch.are_deterministic_algorithms_enabled():
+            # The public function also imports the compiler, which takes seconds.
+            self._undo.append(functools.partial(torch._C._set_deterministic_algorithms, False))
+            torch._C._set_deterministic_algorithms(True)
+            # Filling each new tensor with NaN only shows up code that reads it unwritten, and costs a pass.
+            self._assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        if self._bitwise and self._device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            self._assign(torch.backends.cudnn, "benchmark", False)
+        if self._tf32 is not None:
+            self._assign(torch.backends.cuda.matmul, "allow_tf32", self._tf32)
+            self._assign(torch.backends.cudnn, "allow_tf32", self._tf32)
+
+    def _assign(self, holder: object, name: str, value: object) -> None:
+        self._undo.append(functools.partial(setattr, holder, name, getattr(holder, name)))
+        setattr(holder, name, value)
+
+    def unset(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        try:
+            self.set()
+            yield
+        finally:
+            self.unset()
+
+
+def explain_device_error(config: Config, error: Exception) -> Exception:
+    """The errors from inside a pass that a setting causes, and that a setting cures."""
+    first_line = next(iter(str(error).splitlines()), "")
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator: can't allocate" in first_line:
+        return RunError(
+            f"Out of memory with micro_batch_size={config.micro_batch_size} and eval.batch_size="
+            f"{config.eval.batch_size}: {first_line[:200]}\n"
+            "Lower them (batch_size can stay), or use precision=bf16, activation_checkpointing, or sharding."
+        )
+    if "view size is not compatible" in first_line and config.memory_format != "as_built":
+        error.add_note("If samestep made the convolutions channels-last: call reshape, or set memory_format=as_built.")
+    operation, found, _ = first_line.partition(" does not have a deterministic implementation")
+    if found and config.bitwise:
+        return RunError(f"bitwise: true, but PyTorch has no deterministic {operation}. Avoid it, or set bitwise=false.")
+    return error

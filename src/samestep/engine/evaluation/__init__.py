@@ -1,0 +1,1 @@
+"""Evaluation in which every sample counts once."""

@@ -1,0 +1,288 @@
+"""Summing one phase's gradients over micro-batches and processes, in a single exchange.
+
+The loss, its weight, the buffers' changes and the step's flags travel with them. `GradientSum` says what all ways
+have in common; `RunningSum`, `TreeSum` and `ShardedSum` say where a micro-batch's gradients go after backward.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from samestep.data.source import MicroBatch
+from samestep.engine.flags import StepFlags
+from samestep.engine.scale import GradientScale, Scalar, Weight
+from samestep.engine.side_results import SideResults
+from samestep.optim.accumulation import Gradients
+from samestep.parallel import tree
+from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms
+from samestep.parallel.overlap import sending_early
+from samestep.parallel.parallelism import FullySharded, Parallelism
+from samestep.parallel.shards import is_sharded
+from samestep.strides import dense_strides
+from samestep.task import LossResult
+
+
+class MicroBatchLoss(NamedTuple):
+    """What the log needs of one micro-batch."""
+
+    position: int
+    indices: list[int]
+    weight: Scalar
+    values: dict[str, Any]
+
+
+class Summed(NamedTuple):
+    """One phase's totals over the whole batch. They are valid until its next step."""
+
+    gradients: Gradients
+    """Of the parameters that got one, as the optimiser knows them. They are not yet at their final scale."""
+    buffer_changes: Terms
+    weight: Scalar
+    weighted_loss: Scalar
+    num_micro_batches: Scalar
+    """Those whose weight is not 0."""
+    is_weighted: bool
+    has_outputs: bool
+    has_side_results: bool
+    own_losses: list[MicroBatchLoss]
+    """Of this process's micro-batches alone."""
+
+    @property
+    def has_finite_loss(self) -> Scalar:
+        """A step of weight 0 has none."""
+        return (abs(self.weighted_loss) < math.inf) & (self.weight > 0)
+
+
+class GradientSum:
+    """For each step: `begin`; then `collect` and `add` for each micro-batch; then `all_reduce`."""
+
+    is_exact = False
+
+    def __init__(
+        self,
+        parameters: list[nn.Parameter],
+        buffer_terms: list[Tensor],
+        num_micro_batches: int,
+        scale: GradientScale,
+        parallelism: Parallelism,
+        *,
+        keeps_side_results: bool = False,
+        update_writes_gradients: bool = True,
+    ) -> None:
+        self._parameters, self._buffer_terms, self._num_micro_batches = parameters, buffer_terms, num_micro_batches
+        self._scale, self._parallelism, self._world = scale, parallelism, parallelism.world
+        self._keeps_side_results = keeps_side_results
+        self._whole = [parameter for parameter in parameters if not is_sharded(parameter)]
+        self._positions = tree.share(num_micro_batches, self._world.rank, self._world.size)
+        # With several processes, the update works on the exchange's copies.
+        self._writes_gradients = len(self._positions) > 1 or (self._world.size == 1 and update_writes_gradients)
+        self._axes = torch.eye(3, dtype=scale.dtype, device=self._world.device).unbind()
+        self._exchanges: dict[bool, tuple[list[int], Exchange]] = {}
+
+    def begin(self, updates: bool) -> None:
+        """A phase that does not update at this step sums no gradients."""
+        self._updates = updates
+        self._trained = [parameter for parameter in self._whole if parameter.requires_grad] if updates else []
+        self._exchange = self._exchange_for(self._trained)
+        self._gradients = LocalSum(self._num_micro_batches, self.is_exact)
+        self._other_terms = LocalSum(self._num_micro_batches, self.is_exact)
+        self._side, self._losses = SideResults(), list[MicroBatchLoss]()
+        self._is_weighted = self._has_outputs = False
+        for parameter in self._parameters if updates else ():
+            parameter.grad = None
+
+    def _exchange_for(self, trained: list[nn.Parameter]) -> Exchange:
+        """Its layout follows from which parameters are trainable now, and from nothing that happened before."""
+        key, known = list(map(id, trained)), self._exchanges.get(self._updates)
+        if known is None or known[0] != key:
+            like = [*trained, *self._buffer_terms, self._axes[0]]
+            # In lockstep, backward has collectives of its own, and the order of all must be the same everywhere.
+            num_early = 0 if self._parallelism.in_lockstep else len(trained)
+            num_counts = 3 + StepFlags.LENGTH  # see `all_reduce`
+            exchange = Exchange(self._world, like, self._num_micro_batches, self.is_exact, num_counts, num_early)
+            self._exchanges[self._updates] = known = (key, exchange)
+        return known[1]
+
+    def needs_backward(self, loss: Tensor, weight: Weight) -> bool:
+        return self._updates and loss.requires_grad and (weight.counts or self._parallelism.in_lockstep)
+
+    def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> contextlib.AbstractContextManager[None]:
+        """Around a micro-batch's backward pass."""
+        raise NotImplementedError
+
+    def _take_weighted(self, weight: Weight) -> Terms:
+        """The gradients that lie in `.grad`, times the micro-batch's weight."""
+        if self._writes_gradients or weight.factor is not None:
+            _separate_gradients(self._trained)
+        return _weigh(_take_gradients(self._trained), weight.factor)
+
+    def add(self, micro: MicroBatch, result: LossResult, weight: Weight, buffer_changes: Terms) -> None:
+        """All that a micro-batch gives beside its gradients."""
+        self._is_weighted |= result.weight is not None
+        self._has_outputs |= result.outputs is not None
+        if not weight.counts:
+            self._other_terms.add(micro.position, [None] * (len(buffer_changes) + 1))
+            return
+        terms = [*buffer_changes, self._loss_terms(result.loss, weight.value)]
+        self._other_terms.add(micro.position, _leave_out_if_zero(terms, weight.value))
+        if self._updates:
+            # Cloned, because a logged value may be a parameter that the update is about to change.
+            values = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in result.scalars.items()}
+            values["loss"] = result.loss.detach()
+            self._losses.append(MicroBatchLoss(micro.position, micro.indices, weight.value, values))
+            if self._keeps_side_results and (result.sums or result.gather) and weight.value != 0:
+                self._side.add(micro.position, result)
+
+    def _loss_terms(self, loss: Tensor, weight: Scalar) -> Tensor:
+        """The weight, the weighted loss and 1, in one tensor."""
+        if self._world.is_cpu:
+            dtype = np.float64 if self._scale.dtype == torch.float64 else np.float32
+            return torch.from_numpy(np.array([weight, weight * loss.item(), 1], dtype))
+        x, y, z = self._axes  # a GPU builds it without a copy from the host
+        return torch.addcmul(x, y, loss.detach()).mul_(weight).add_(z)
+
+    def all_reduce(self, flags: StepFlags) -> Summed:
+        """A collective. It raises the errors that any process has deferred."""
+        parts = self._exchange.nothing(self._positions) if self._world.has_failed else self._own_parts()
+        counts = [self._is_weighted, self._has_outputs, bool(self._side), *flags.own_counts()]
+        totals, (is_weighted, has_outputs, has_side_results, *flag_totals) = self._exchange.sum(parts, counts)
+        del parts
+        flags.set_totals(flag_totals)
+        gradients, (*buffer_changes, loss_terms) = totals[: len(self._trained)], totals[len(self._trained) :]
+        loss_terms = torch.zeros_like(self._axes[0]) if loss_terms is None else loss_terms
+        weight, weighted_loss, count = loss_terms.tolist() if self._scale.uses_numbers else loss_terms.clone().unbind()
+        return Summed(
+            gradients=[(p, gradient) for p, gradient in self._with_parameters(gradients) if gradient is not None],
+            buffer_changes=buffer_changes,
+            weight=weight,
+            weighted_loss=weighted_loss,
+            num_micro_batches=count,
+            is_weighted=bool(is_weighted),
+            has_outputs=bool(has_outputs),
+            has_side_results=bool(has_side_results),
+            own_losses=self._losses,
+        )
+
+    def _own_parts(self) -> list[Terms]:
+        return [[*a, *b] for a, b in zip(self._gradients.take(), self._other_terms.take(), strict=True)]
+
+    def _with_parameters(self, gradients: Terms) -> list[tuple[nn.Parameter, Tensor | None]]:
+        return list(zip(self._trained, gradients, strict=True))
+
+    def side_results(self, summed: Summed) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The losses' `sums` and `gather`; a collective if there are any."""
+        if not summed.has_side_results:
+            return {}, {}
+        return self._side.combine(self._world, self._num_micro_batches, self.is_exact)
+
+
+class RunningSum(GradientSum):
+    """The default. Gradients pile up in `.grad`, which takes the least memory, and the last backward pass overlaps
+    with their exchange."""
+
+    @contextlib.contextmanager
+    def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
+        if weight.factor is not None:  # it must not reach the gradients of earlier micro-batches
+            self._gradients.add(micro.position, _take_gradients(self._trained))
+        self._parallelism.expect_weight(weight.factor)
+        if is_last and self._exchange.early_buckets:
+            with sending_early(self._exchange, self._trained, lambda indices: self._take_some(indices, weight)):
+                yield
+        else:
+            yield
+        if is_last or weight.factor is not None:
+            self._gradients.add(micro.position, self._take_weighted(weight))
+        else:
+            _separate_gradients(self._trained)
+
+    def _take_some(self, indices: list[int], weight: Weight) -> Terms:
+        """This process's whole sums for some parameters, while the last backward pass goes on."""
+        latest = _take_gradients([self._trained[index] for index in indices])
+        if weight.factor is not None:  # the rest of the backward pass may still read this memory
+            latest = _weigh([None if gradient is None else gradient.clone() for gradient in latest], weight.factor)
+        return add_terms(self._gradients.take_some(indices), latest)
+
+
+class TreeSum(GradientSum):
+    """For `bitwise`. Each micro-batch's gradients are a leaf of one fixed tree, whichever process computes them."""
+
+    is_exact = True
+
+    @contextlib.contextmanager
+    def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
+        self._parallelism.expect_weight(weight.factor)
+        yield
+        self._gradients.add(micro.position, self._take_weighted(weight))
+
+
+class ShardedSum(GradientSum):
+    """For `sharding: full`. FSDP2 reduces sharded gradients during backward, and only the others are exchanged."""
+
+    _parallelism: FullySharded
+
+    def begin(self, updates: bool) -> None:
+        super().begin(updates)
+        self._sharded = [p for p in self._parameters if updates and p.requires_grad and is_sharded(p)]
+        self._shard_gradients: Terms = [None] * len(self._sharded)
+        for parameter in self._parameters if updates else ():
+            self._parallelism.local_shard(parameter).grad = None
+
+    @contextlib.contextmanager
+    def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
+        self._parallelism.expect_weight(weight.factor if weight.counts else 0.0)
+        yield
+        self._gradients.add(micro.position, self._take_weighted(weight))
+        self._shard_gradients = add_terms(self._shard_gradients, self._parallelism.end_pass(self._sharded))
+
+    def _with_parameters(self, gradients: Terms) -> list[tuple[nn.Parameter, Tensor | None]]:
+        shards, self._shard_gradients = self._shard_gradients, []
+        own = map(self._parallelism.local_shard, self._sharded)
+        return [*super()._with_parameters(gradients), *zip(own, shards, strict=True)]
+
+
+def choose_gradient_sum(parallelism: Parallelism, bitwise: bool) -> type[GradientSum]:
+    return ShardedSum if isinstance(parallelism, FullySharded) else TreeSum if bitwise else RunningSum
+
+
+def _weigh(gradients: Terms, factor: Scalar | None) -> Terms:
+    if factor is None:
+        return gradients
+    if present := [gradient for gradient in gradients if gradient is not None]:
+        torch._foreach_mul_(present, factor)
+    return _leave_out_if_zero(gradients, factor)
+
+
+def _leave_out_if_zero(terms: Terms, weight: Scalar) -> Terms:
+    """For a weight that stays on the device. Adding -0.0 changes no bit, and it replaces any NaN."""
+    if isinstance(weight, Tensor):
+        for term in (term for term in terms if term is not None):
+            term.masked_fill_(weight == 0, -0.0)
+    return terms
+
+
+def _separate_gradients(parameters: list[nn.Parameter]) -> None:
+    """After `a.view(...) + b.view(...)`, autograd leaves both gradients in the same memory."""
+    seen = set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.layout == torch.strided:
+            if (address := gradient.untyped_storage().data_ptr()) in seen:
+                parameter.grad = gradient.clone()
+            seen.add(address)
+
+
+def _take_gradients(parameters: list[nn.Parameter]) -> Terms:
+    gradients: Terms = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None:
+            parameter.grad = None
+            if gradient.is_sparse:  # dense, it can be exchanged with the rest and suits every optimiser
+                dense = gradient.coalesce().to_dense()
+                gradient = dense.new_empty_strided(dense.shape, dense_strides(parameter)).copy_(dense)
+        gradients.append(gradient)
+    return gradients

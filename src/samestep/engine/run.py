@@ -1,0 +1,56 @@
+"""What was asked for, and what start-up fixes for the whole run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+from samestep.config.schema import Config
+from samestep.data.assignment import Split
+from samestep.data.source import BatchSource
+from samestep.engine.backend_flags import BackendFlags
+from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.parallel.parallelism import Parallelism
+from samestep.parallel.world import World
+from samestep.stopwatch import Stopwatch
+from samestep.task import Job
+from samestep.units import RunSize
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A `Trainer`'s arguments, or a command's."""
+
+    job: Job
+    config: Config
+    out: str | None
+    started: float
+    """When the time limit began, on the monotonic clock."""
+    accept_changes: bool = False
+    reset_optimizer: bool = False
+    defaulted_options: frozenset[str] = frozenset()
+    """The recipe's options that were not given."""
+    split: Split = field(default_factory=Split)
+    on_every_host: bool = True
+    """Whether hosts that do not share the run folder keep one each."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Only the session, the loop and the step are given this. All else gets the fields that it uses."""
+
+    config: Config
+    size: RunSize
+    world: World
+    batches: BatchSource
+    parallelism: Parallelism
+    evaluator: Evaluator
+    backend_flags: BackendFlags
+    seed: Callable[..., None]
+    """Seeds all generators for a position in the run."""
+    autocast: Callable[[], AbstractContextManager[Any]]
+    resources: dict[str, int]
+    """The numbers of processes, threads and loader workers."""
+    description: dict[str, Any]
+    """The settings and data, which a resume is compared with."""
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)

@@ -1,0 +1,301 @@
+"""Start-up, as one ordered list: from a job and its settings to a run that is ready for its next step.
+
+Training and evaluation, new runs and stored ones, all come this way. Every function here is a collective.
+"""
+
+import functools
+import logging
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from samestep.checkpoint import store
+from samestep.checkpoint.encoding import encode
+from samestep.checkpoint.reader import CheckpointReader
+from samestep.checkpoint.tensor_file import check_storable
+from samestep.checkpoint.weights import load_into, match_weights, start_from
+from samestep.config.changes import Change
+from samestep.config.schema import Config
+from samestep.cpu_kernels.memory_format import set_memory_format
+from samestep.data.assignment import DataAssignment
+from samestep.data.source import BatchSource, LoaderOptions, ValidationSource
+from samestep.engine import checks, layers, resume
+from samestep.engine.backend_flags import BackendFlags, autocast, explain_device_error
+from samestep.engine.buffers import Buffers
+from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.phases import build_phases, checked_phases, freeze_groups
+from samestep.engine.progress import Progress
+from samestep.engine.run import Run, RunSpec
+from samestep.engine.state import TrainState, load_modes, load_unsaved_buffers, non_finite_parameters
+from samestep.engine.trial import Trial, lazy_weights
+from samestep.errors import InputError
+from samestep.launch.resources import choose_workers_and_threads
+from samestep.modes import start_training_mode
+from samestep.optim.ema import Ema, copy_for_average
+from samestep.parallel.parallelism import FullySharded, Parallelism, choose_parallelism
+from samestep.parallel.shards import default_units, is_sharded, local_part
+from samestep.parallel.world import World
+from samestep.randomness import seed_generators
+from samestep.strides import strides_to_keep
+from samestep.task import Job, Task, context_of, validation_sets
+from samestep.units import RunSize
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a start goes on from: a checkpoint, or for evaluation any of a run's weight files."""
+
+    files: CheckpointReader
+    step: int
+    total_steps: int
+    is_average: bool = False
+    """Whether the average's weights stand in for the live ones."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """The content of the state file, if there is one."""
+
+    @classmethod
+    def from_checkpoint(cls, files: CheckpointReader) -> "Stored":
+        state = files.read(store.STATE) or {}
+        return cls(files, state["progress"]["step"], state["total_steps"], state=state)
+
+
+class Started(NamedTuple):
+    run: Run
+    state: TrainState
+    changes: list[Change]
+    """What differs from the stored run."""
+
+
+def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool) -> Started:
+    # 1. The settings. Evaluation shards nothing, as that cannot be undone and the task may yet be trained.
+    job, task = spec.job, spec.job.task
+    config = spec.config.resolved(stored.state.get("config") if stored else None)
+    if not to_train:
+        config = config.model_copy(update={"sharding": "none"})
+        job = job if lazy_weights(task) else replace(job, train=None)
+    workers, threads = choose_workers_and_threads(world.rank_info, config.workers, config.threads, world.device.type)
+    backend_flags = BackendFlags(threads, config.bitwise, config.tf32, world.device)
+    seed = functools.partial(seed_generators, config.seed, device=world.device)
+    precision = autocast(config.precision, world.device)
+    parallelism = choose_parallelism(config.sharding, world)(world, functools.partial(explain_device_error, config))
+
+    # 2. The data, and from it the run's length.
+    assignment = DataAssignment(job, world, spec.split)
+    batches, validation, size = _open_data(job, config, assignment, workers, parallelism)
+    size = size if to_train else replace(size, total_steps=stored.total_steps if stored else 0)
+
+    # 3. All processes must run the same job, and a resumed run must be the one that was stored.
+    description = resume.describe_run(job, config, size, assignment)
+    checks.check_ranks_match(description, world)
+    resumes = stored is not None and to_train
+    with world.together():
+        changes = resume.check_changes(spec, config, description, stored.state) if stored and resumes else []
+    changed = {change.key for change in changes if change.alters_steps}
+
+    with backend_flags.applied():
+        with world.watchdog.excusing("preparing the task"):
+            # 4. The task, on its device and with its weights.
+            if stored is None:
+                _initialize(job, seed, world)
+            weights = stored.files.read(store.MODEL) if stored else None
+            with world.together():
+                _reset(task, config, size)
+                phases = checked_phases(task, config) if job.train is not None else []
+                trial = Trial(task, phases, batches, config.micro_batch_sizes, seed, precision)
+                _move_to_device(task, world.device)
+                _load_weights(job, config, weights, trial)
+                del weights
+                set_memory_format(task, config.memory_format)
+                freeze_groups(task, phases, config)
+                if phases:
+                    start_training_mode(task)
+                if stored is not None:
+                    _load_module_state(task, stored, changed)
+                check_storable(encode(task.state_dict()))
+            if stored is None:
+                _broadcast_weights(task, world)
+            built_infinite = non_finite_parameters(task)
+
+            # 5. The average is copied before any layer is adapted or sharded.
+            average = _make_average(task, config, stored, world)
+            _parallelize(task, average, config, parallelism, shares_batch_norm=bool(phases))
+            ema = Ema(task, average, config.ema, local_part) if average is not None and config.ema else None
+            buffers = Buffers(task, world)
+
+            # 6. Optimisers, and the rest of the state.
+            with world.together():
+                built = build_phases(task, phases, config, size, parallelism, buffers) if to_train and phases else []
+            strides = strides_to_keep(parameter for parameter in task.parameters() if not is_sharded(parameter))
+            state = TrainState(
+                task, built, buffers, ema, Progress(stored.step if stored else 0), strides, built_infinite
+            )
+            if stored is not None and resumes:
+                changes += _resume(state, stored, spec, changed, batches.positions, parallelism)
+            _show_run_to_task(state, size)
+
+        # 7. Mistakes that would otherwise show only in the first step.
+        with world.together():
+            if built and (stored is None or changed) and not parallelism.in_lockstep:
+                trial.check_single_sample(state.step, buffers, config.micro_batch_size)
+
+    averaged = ema if config.eval.weights == "ema" else None
+    evaluator = Evaluator(task, validation, parallelism, buffers, averaged, seed, precision)
+    resources = {"processes": world.size, "threads": threads, "workers": workers}
+    run = Run(
+        config, size, world, batches, parallelism, evaluator, backend_flags, seed, precision, resources, description
+    )
+    return Started(run, state, changes)
+
+
+def _open_data(
+    job: Job, config: Config, assignment: DataAssignment, workers: int, parallelism: Parallelism
+) -> tuple[BatchSource, ValidationSource, RunSize]:
+    world, order, size = parallelism.world, None, RunSize(config.batch_size, 1, 0)
+    if job.train is not None:
+        with world.together():
+            order = assignment.training_order(config.micro_batch_sizes, config.seed)
+        total_steps = config.steps or (config.epochs or 1) * order.steps_per_epoch
+        size = RunSize(config.batch_size, order.steps_per_epoch, total_steps)
+    options = LoaderOptions(
+        collate=job.collate,
+        seed=config.seed,
+        skip_bad=config.bad_samples == "skip",
+        workers=workers,
+        pin_memory=world.device.type == "cuda",
+        bitwise=config.bitwise,
+        pads=isinstance(parallelism, FullySharded),
+    )
+    batches = BatchSource(job.train, assignment.train_length or 0, order, len(config.micro_batch_sizes), options, world)
+    return batches, ValidationSource(validation_sets(job), assignment, config.eval.batch_size or 1, options), size
+
+
+def _initialize(job: Job, seed: Any, world: World) -> None:
+    """One process on each host goes first, as it may download."""
+    if job.initialize is not None and not context_of(job.task).is_initialized:
+        for goes_first in (True, False):
+            with world.together():
+                if (world.rank_info.local_rank == 0) == goes_first:
+                    seed("initialize")
+                    job.initialize()
+
+
+def _reset(task: Task, config: Config, size: RunSize) -> None:
+    """Clear what an earlier trainer has left on the task."""
+    if any(map(is_sharded, task.parameters())):
+        raise InputError("This task was sharded by an earlier run, and cannot be loaded again. Build a new one.")
+    context = context_of(task)
+    context.is_initialized, context.total_steps, context.ema, context.latest_values = True, size.total_steps, None, None
+    task.step = 0
+    layers.undo_adaptations(task)
+    checks.check_layers(task, config)
+
+
+def _move_to_device(task: nn.Module, device: torch.device) -> None:
+    task.to(device)
+    for module in task.modules():
+        for name, buffer in module._buffers.items():
+            # An expanded tensor cannot be written to.
+            if buffer is not None and not is_lazy(buffer) and buffer.layout == torch.strided and 0 in buffer.stride():
+                module._buffers[name] = buffer.contiguous()
+
+
+def _load_weights(job: Job, config: Config, weights: dict[str, Any] | None, trial: Trial) -> None:
+    if weights is not None:
+        match = match_weights(job.task, weights)
+        if not match.is_exact:
+            raise InputError(
+                f"The checkpoint does not fit the task, which must have been changed.{match.leftovers()}\n"
+                "Undo the change, or start a new run from what fits: choose another --out, with init_from this one."
+            )
+        load_into(job.task, weights)
+    elif config.init_from is not None:
+        if trial.phases:
+            trial.materialize_lazy_weights()
+        match = start_from(job.task, config.init_from, job.adapt_weights)
+        text = f"Loaded {len(match.loaded)} tensors from {config.init_from.path}.{match.leftovers()}"
+        logger.log(logging.INFO if match.is_exact else logging.WARNING, "%s", text)
+    trial.materialize_lazy_weights()
+
+
+def _load_module_state(task: Task, stored: Stored, changed: set[str]) -> None:
+    # New options or groups may freeze other things, and then the task as it was built is right.
+    if not any(key.startswith("options.") or key.endswith("optimizer.groups") for key in changed):
+        load_modes(task, stored.state)
+    load_unsaved_buffers(task, stored.state, averaged=stored.is_average)
+
+
+def _broadcast_weights(task: Task, world: World) -> None:
+    """A task that was built from Python may differ between processes."""
+    weights: list[Tensor] = [t for t in chain(task.parameters(), task.buffers()) if t.layout == torch.strided]
+    shapes = [(tuple(tensor.shape), tensor.dtype) for tensor in weights]
+    is_same = world.broadcast(shapes) == shapes
+    with world.together():
+        if not is_same:
+            raise InputError("The task's weights have other shapes than on rank 0. Build it the same everywhere.")
+    world.broadcast_tensors(weights)
+
+
+def _make_average(task: Task, config: Config, stored: Stored | None, world: World) -> nn.Module | None:
+    if config.ema is None:
+        return None
+    weights = stored.files.read(store.EMA) if stored else None
+    with world.together():
+        average = copy_for_average(task)
+        if config.ema.device == "cpu":
+            average.cpu()
+        if stored is not None and weights is not None:
+            load_into(average, weights)
+            load_unsaved_buffers(average, stored.state, averaged=True)
+    return average
+
+
+def _parallelize(
+    task: Task, average: nn.Module | None, config: Config, parallelism: Parallelism, *, shares_batch_norm: bool
+) -> None:
+    world = parallelism.world
+    if shares_batch_norm and (settings := config.shared_batch_norm) is not None:
+        parallelism.share_statistics(layers.share_batch_norm(task, settings, len(config.micro_batch_sizes), world))
+    with world.together():
+        layers.recompute(task, config.activation_checkpointing)
+        layers.compile_modules(task, config.compile, config.bitwise)
+        units = layers.called_modules(task, config.sharding_units, "sharding_units") or default_units(task)
+    if isinstance(parallelism, FullySharded):
+        if config.bitwise:
+            logger.warning("With sharding: full, the bits depend on the process count, even under bitwise.")
+        parallelism.shard(task, units)
+        if average is not None:  # the task calls into it by its parts
+            parallelism.shard(average, list({*units, *layers.called_modules(average, ["*"], "ema")}))
+
+
+def _resume(
+    state: TrainState, stored: Stored, spec: RunSpec, changed: set[str], positions: range, parallelism: Parallelism
+) -> list[Change]:
+    world = parallelism.world
+    # Each position's sums go to the process that now computes it; those of one that no longer exists, to rank 0.
+    count = len(spec.config.resolved(stored.state["config"]).micro_batch_sizes)
+    state.progress = Progress.from_state_dict(
+        stored.state["progress"], keeps=lambda position: position in positions or (position >= count and world.is_first)
+    )
+    if changed & {"eval.monitor", "eval.mode", "eval.weights", "validation samples"}:
+        state.progress.forget_best()
+    state.load_phases(stored.state)
+    # After a restart by the launcher, a checkpoint of this same job has had its reset.
+    launch_id = world.rank_info.launch_id
+    reset = spec.reset_optimizer and not world.broadcast(bool(launch_id) and stored.state.get("job_id") == launch_id)
+    state.load_optimizers(stored.files, parallelism, reset=reset)
+    return [Change("optimiser state", "kept", "reset")] if reset else []
+
+
+def _show_run_to_task(state: TrainState, size: RunSize) -> None:
+    context = context_of(state.task)
+    context.latest_values = state.progress.latest_values
+    if state.ema is not None:
+        context.ema = state.ema.module
+        context_of(context.ema).total_steps = size.total_steps  # type: ignore[arg-type]
+    state.show_step()

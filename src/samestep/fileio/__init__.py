@@ -1,0 +1,1 @@
+"""Reading and writing files: durably, as JSON lines, and as YAML."""

@@ -1,0 +1,1 @@
+"""What a run tells people: its log files, the terminal and the trackers."""

@@ -1,0 +1,44 @@
+"""Training and evaluation mode, and which parameters get gradients."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+
+def start_training_mode(task: nn.Module) -> None:
+    """Pretrained models often arrive in evaluation mode. A wholly frozen module is meant to stay as it is."""
+    kept = {}
+    for module in task.modules():
+        if module is not task and module not in kept:
+            trainable = [parameter.requires_grad for parameter in module.parameters()]
+            if trainable and not any(trainable):
+                kept.update({inner: inner.training for inner in module.modules()})
+    task.train()
+    for module, training in kept.items():
+        module.training = training
+
+
+@contextlib.contextmanager
+def evaluation_mode(task: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in task.modules()]
+    task.eval()
+    try:
+        yield
+    finally:
+        task.train(modes[0][1])  # for modules that do something when their mode changes
+        for module, training in modes:
+            module.training = training
+
+
+@contextlib.contextmanager
+def without_gradients(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Gradients pass through these, but none are computed for them."""
+    held = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in held:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in held:
+            parameter.requires_grad = True

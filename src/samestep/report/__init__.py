@@ -1,1 +1,0 @@
-"""What a run tells people: its log files and the terminal."""

@@ -1,0 +1,122 @@
+"""Predictions and exports of a user's own task, in the form that the built-in recipes give theirs."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from samestep.checkpoint.weights import load_into, load_weights, match_weights
+from samestep.data.batches import collate, to_device
+from samestep.errors import InputError, SampleError, suggest
+from samestep.optim.ema import copy_for_average
+from samestep.recipes.common.folders import list_files
+from samestep.runs.saved_run import SavedRun
+from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
+from samestep.task import Job, Task, context_of, validation_sets
+
+
+class OwnTask:
+    def __init__(self, build: Callable[[], Job], run: SavedRun, step: int) -> None:
+        self._build, self._run, self._step = build, run, step
+
+    def _restore(self, model: SavedModel) -> Job:
+        """The task as evaluation finds it."""
+        average = self._run.find_weights("ema")
+        averaged = load_weights(average.file) if average else None  # now, before a live run prunes it
+        job = self._build()
+        self._run.note_other_metadata(job.metadata)
+        if not (match := match_weights(job.task, model.weights)).is_exact:
+            raise InputError(f"The weights do not fit the task, which must have been changed.{match.leftovers()}")
+        job.task.step = self._step
+        context_of(job.task).total_steps = self._run.summary.get("total_steps", self._step)
+        load_into(job.task, model.weights).to(model.device).eval()
+        if averaged:
+            context_of(job.task).ema = load_into(copy_for_average(job.task), averaged)
+        return job
+
+    def predictor(self, model: SavedModel, batch_size: Annotated[int, Field(ge=1)] = 1) -> Predictor:
+        return _OwnPredictor(self._restore(model), model.device, batch_size)
+
+    def exports(self, model: SavedModel, module: str = "") -> Exports:
+        start = f"{module}." if module else ""
+        weights = {key.removeprefix(start): value for key, value in model.weights.items() if key.startswith(start)}
+        if not weights:
+            names = dict.fromkeys(key.partition(".")[0] for key in model.weights)
+            raise InputError(f"module: the task has no weights under '{module}'. {suggest(module, names)}")
+        return Exports(weights, functools.partial(self._traceable, model, module))
+
+    def _traceable(self, model: SavedModel, name: str) -> Traceable:
+        """The module's example inputs are those that it gets when the task evaluates two samples."""
+        job = self._restore(model)
+        learners = [key for key, child in job.task.named_children() if any(True for _ in child.parameters())]
+        if not name and type(job.task).forward is nn.Module.forward:
+            if len(learners) != 1:
+                raise InputError(f"Say which part of the task ONNX is to hold: module=NAME. {suggest('', learners)}")
+            name = learners[0]
+        module, calls = job.task.get_submodule(name), list[tuple[Any, ...]]()
+        data = next(iter(validation_sets(job).values()), job.train)
+        with module.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)), torch.no_grad():
+            job.task.evaluate(to_device((job.collate or collate)([data[0], data[len(data) - 1]]), model.device))
+        if not calls or not calls[0] or not all(isinstance(argument, Tensor) for argument in calls[0]):
+            raise InputError(f"module: evaluation does not call '{name or 'the task'}' on tensors alone. Name another.")
+        inputs = {f"input_{number}" if number > 1 else "input": x for number, x in enumerate(calls[0], 1)}
+        return Traceable(
+            module, inputs, {key: {0: "batch"} for key, x in inputs.items() if x.shape[:1] == (2,)}, ["output"]
+        )
+
+
+class _OwnPredictor(Predictor):
+    def __init__(self, job: Job, device: torch.device, batch_size: int) -> None:
+        self._job, self._device, self.batch_size = job, device, batch_size
+        self._reads_npy = type(job.task).read_input is Task.read_input
+        self._validation: dict[Path, tuple[Any, int]] = {}
+
+    def find(self, folder: Path) -> Sequence[Path]:
+        return list(map(Path, list_files(folder, (".npy",) if self._reads_npy else ("",))))
+
+    def without_input(self) -> Sequence[Path]:
+        sets = validation_sets(self._job).items()
+        self._validation = {Path(name or "val", str(n)): (data, n) for name, data in sets for n in range(len(data))}
+        return list(self._validation)
+
+    def read(self, path: Path) -> Any:
+        try:
+            data, index = self._validation.get(path, (None, 0))
+            return self._job.task.read_input(path) if data is None else data[index]
+        except (ValueError, TypeError, EOFError, RuntimeError) as error:
+            raise SampleError(path, f"{type(error).__name__}: {error}") from None
+
+    def answer(self, samples: Sequence[Any]) -> Sequence[Answer]:
+        are_arrays = self._reads_npy and not self._validation
+        if are_arrays and len({sample.shape for sample in samples}) > 1:
+            raise SampleError("", "the arrays differ in shape")
+        try:
+            batch = (collate if are_arrays else self._job.collate or collate)(list(samples))
+            returned = self._job.task.predict(to_device(batch, self._device))
+        except (RuntimeError, ValueError, IndexError) as error:
+            if not are_arrays:  # the user's code made these samples, so the fault is in it
+                raise
+            array = f"{str(samples[0].dtype).removeprefix('torch.')} array of shape {tuple(samples[0].shape)}"
+            raise SampleError("", f"predict does not take this {array} ({error})") from None
+        columns = dict(returned) if isinstance(returned, Mapping) else {"prediction": returned}
+        for name, values in columns.items():
+            columns[name] = values = _plain(values)
+            if not isinstance(values, list) or len(values) != len(samples):
+                raise InputError(
+                    f"predict must return one '{name}' for each sample: a tensor, a list, or a dict of them."
+                )
+        return [Answer({name: values[n] for name, values in columns.items()}) for n in range(len(samples))]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if isinstance(value, str | int | float | None) else str(value)
