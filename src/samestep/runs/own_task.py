@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from samestep.checkpoint.weights import load_into, load_weights, match_weights
 from samestep.data.batches import collate, to_device
 from samestep.errors import InputError, SampleError, suggest
+from samestep.fileio.folders import list_files
 from samestep.optim.ema import copy_for_average
-from samestep.recipes.common.folders import list_files
 from samestep.runs.saved_run import SavedRun
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 from samestep.task import Job, Task, context_of, validation_sets

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import samestep
-from samestep.recipes.common.folders import is_folder, normal_name, visible_entries
+from samestep.kit import is_folder, normal_name, visible_entries
 from samestep.recipes.common.images import IMAGE_EXTENSIONS, image_files
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 import samestep
-from samestep.recipes.common.folders import is_folder, normal_name, visible_entries
+from samestep.kit import is_folder, normal_name, visible_entries
 from samestep.recipes.common.images import IMAGE_EXTENSIONS, list_images, open_rgb
 from samestep.recipes.graph.hold_out import count_held_out, lot
 from samestep.serving import Answer

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep import InputError
-from samestep.recipes.common.folders import PackedPaths, normal_name
+from samestep.kit import normal_name
+from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.common.images import image_files
 from samestep.recipes.segmentation.masks import IGNORE, LabelMap
 from samestep.recipes.segmentation.sources import MaskFiles, refuse_missing, require_images

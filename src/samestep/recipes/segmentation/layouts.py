@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samestep import InputError
-from samestep.recipes.common.folders import visible_entries
+from samestep.kit import visible_entries
 from samestep.recipes.segmentation.cityscapes import Cityscapes
 from samestep.recipes.segmentation.coco import Coco
 from samestep.recipes.segmentation.folders import FORMS, Folders, find_folders

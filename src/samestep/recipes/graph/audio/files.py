@@ -12,8 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 import samestep
+from samestep.kit import list_files
 from samestep.recipes.common.extras import import_extra
-from samestep.recipes.common.folders import list_files
 
 AUDIO_EXTENSIONS = (".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
 Channels = Literal["first", "mean"]

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import samestep
-from samestep.recipes.common.folders import normal_name
+from samestep.kit import normal_name
 from samestep.recipes.graph.audio.files import AUDIO_EXTENSIONS, duration
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torchvision.transforms import functional
 
-from samestep.recipes.common.folders import normal_name
+from samestep.kit import normal_name
 from samestep.recipes.graph.hold_out import Share
 from samestep.recipes.graph.parts import Dataset
 from samestep.recipes.graph.photos import Photos, find_photos, read_pixels

@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt
 
 import samestep
-from samestep.recipes.common.folders import normal_name
+from samestep.kit import normal_name
 from samestep.recipes.common.images import cached_rgb, list_images
 from samestep.recipes.graph.hold_out import Share
 from samestep.recipes.graph.parts import Dataset
