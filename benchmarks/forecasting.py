@@ -24,7 +24,7 @@ from samestep.recipes.forecasting.network import Simpl
 from samestep.recipes.forecasting.scene import Scene
 from samestep.recipes.forecasting.source import Source
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "forecasting"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "recipes" / "forecasting"))
 from plain_simpl import PlainSimpl
 
 UPSTREAM_SECONDS = 0.98  # SIMPL's own preprocessing of a scene, on one thread of a 2.0 GHz Xeon

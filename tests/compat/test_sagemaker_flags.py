@@ -1,4 +1,4 @@
-"""Every flag of the SageMaker example script. tests/test_sagemaker.py has them as hyperparameters."""
+"""Every flag of the SageMaker example script. tests/launch/test_sagemaker.py has them as hyperparameters."""
 
 import functools
 import json

@@ -5,6 +5,7 @@ import torch
 
 import samestep
 from harness import NOISY, TASKS, Run
+from small_tasks import Plain, trainer
 
 sys.path.insert(0, str(TASKS))
 import ordinary
@@ -102,3 +103,13 @@ def test_a_result_that_cannot_be_logged_is_explained(result, message, tmp_path):
 
     with pytest.raises(samestep.InputError, match=message):
         fit(tmp_path, task=Wrong)
+
+
+def test_the_default_evaluation_takes_a_gradient_penalty(tmp_path):
+    class Penalised(Plain):
+        def loss(self, batch):
+            (slope,) = torch.autograd.grad(self.net[0](batch[0].requires_grad_()).sum(), batch[0], create_graph=True)
+            return {"loss": slope.square().mean(), "one": torch.ones(1)}
+
+    scores = trainer(task := Penalised(), tmp_path).fit()["val"]
+    assert scores == pytest.approx({"samples": 40, "one": 1, "loss": task.net[0].weight.sum(0).square().mean().item()})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from samestep.recipes.graph import registry
 
-DOCS = Path(__file__).resolve().parents[2] / "docs"
+DOCS = Path(__file__).resolve().parents[3] / "docs"
 TITLES = {"datasets": "Data sets"}
 FILLED_IN = ("data", "training", "train_data", "hold_out")
 

@@ -1,11 +1,7 @@
-"""What makes a task faster gives what plain PyTorch gives."""
+"""The CPU's faster layers give what plain PyTorch gives."""
 
 import copy
-import functools
-import json
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -14,12 +10,9 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import samestep
-from harness import NOISY, TASKS, assert_close, assert_same_bits
+from harness import assert_same_bits
 from samestep.cpu_kernels import convolutions, weight_gradients
 from samestep.cpu_kernels.layers import faster_layers
-from samestep.data.cache import SampleCache
-from samestep.launch import resources
-from samestep.processes import RankInfo
 
 
 @st.composite
@@ -178,135 +171,3 @@ def test_channels_last_is_chosen_only_for_code_that_takes_it(new_run, tmp_path):
     assert_same_bits(spread.train(nproc=2), tuned)
     forced = new_run(config, "forced", recipe="with_view.py:build", memory_format="channels_last")
     forced.start().expect(1, "set memory_format=as_built")
-
-
-OVERLAP = {"recipe": f"{TASKS / 'overlap.py'}:build", "steps": 5, "batch_size": 10, "micro_batch_size": 2, "workers": 0}
-
-
-@pytest.mark.parametrize("twist", ["none", "weighted", "unused", "reentrant", "views"])
-def test_gradients_sent_during_backward_add_up_to_the_same(twist, new_run):
-    one, three = (new_run(OVERLAP, str(n), options={"twist": twist}).train(nproc=n) for n in (1, 3))
-    assert_close(three, one)
-    early = int((three.out.parent / "sent-early-0").read_text())
-    assert early >= 5 * 3 if twist == "none" else early > 0
-
-
-def test_overlap_resumes_to_the_bit_and_survives_a_failure_in_backward(new_run, unbroken):
-    run = new_run(OVERLAP, checkpoint={"every": 2})
-    run.start(nproc=3, env={"FAIL_IN_BACKWARD": 3}).expect(1, "Rank 1", "broken backward")
-    assert_same_bits(run.train(nproc=3), unbroken(OVERLAP, nproc=3))
-
-
-@samestep.cached
-def drawn(number, kind="float32"):
-    CALLS.append(number)
-    return np.random.default_rng(number).normal(size=(number % 5, 3)).astype(kind).T
-
-
-CALLS = []
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 30), st.sampled_from(["uint8", "float64", "bool"]))),
-    st.sampled_from([1, 5000, 10**6]),
-)
-def test_the_cache_never_changes_a_sample_and_keeps_to_its_size(requests, size):
-    SampleCache.current = cache = SampleCache.create(size, b"x" * 16)
-    try:
-        for request in requests * 2:
-            found = drawn(*request)
-            np.testing.assert_array_equal(found, drawn.__wrapped__(*request), strict=True)
-            found[...] = 1
-        CALLS.clear()
-        for request in requests:
-            drawn(*request)
-        assert Path(cache.address).stat().st_size <= max(size, 100) and not (size == 10**6 and CALLS)
-    finally:
-        SampleCache.current = None
-        cache.close()
-
-
-def test_only_what_follows_from_its_arguments_is_cached():
-    with pytest.raises(samestep.InputError, match="top of a module"):
-        samestep.cached(lambda: np.zeros(1))
-
-
-def test_cached_functions_of_one_name_are_kept_apart(monkeypatch):
-    def times(factor):
-        return samestep.cached(functools.wraps(drawn)(lambda number: factor * np.full(1, number)))
-
-    cache = SampleCache.create(10**5, b"x" * 16)
-    monkeypatch.setattr(SampleCache, "current", cache)
-    assert (times(2)(5), times(3)(5)) == (10, 15)
-    cache.close()
-
-
-def test_ranks_and_workers_share_one_cache(new_run, tmp_path):
-    config = {
-        "recipe": f"{TASKS / 'overlap.py'}:build",
-        "epochs": 5,
-        "batch_size": 10,
-        "micro_batch_size": 5,
-        "bitwise": True,
-    }
-    runs = {size: new_run(config, f"cache-{size}", cache=size) for size in ("1 MB", 0)}
-    for size, run in runs.items():
-        run.train("workers=1", nproc=2, env={"DECODE_LOG": tmp_path / f"{size}.txt"})
-    decoded = {size: len((tmp_path / f"{size}.txt").read_text().split()) for size in runs}
-    assert decoded[0] == 5 * 40 and 40 <= decoded["1 MB"] < 60  # two workers may meet at an epoch's end
-    assert_same_bits(*runs.values())
-
-
-@pytest.mark.parametrize(
-    ("membership", "limits"),
-    [
-        (
-            "0::/job/step\n",
-            {"job/cpu.max": "300000 100000", "job/step/cpu.max": "max 100000", "job/memory.max": "4000"},
-        ),
-        (
-            "2:cpu,cpuacct:/a\n1:memory:/a\n",
-            {"cpu/cpu.cfs_quota_us": "3", "cpu/cpu.cfs_period_us": "1", "memory/a/memory.limit_in_bytes": "4000"},
-        ),
-    ],
-)
-def test_a_control_group_limits_cores_and_cache(membership, limits, tmp_path, monkeypatch):
-    for name, text in {"own": membership, **limits}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "own")
-    monkeypatch.setattr(resources, "_CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)))
-    assert (resources.cores_for(RankInfo()), resources.default_cache_bytes()) == (3, 1000)
-
-
-def test_a_run_says_where_its_time_went(tmp_path, capsys, monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr("samestep.stopwatch.perf_counter", lambda: clock[0])
-
-    class Slow(list):
-        def __getitem__(self, index):
-            clock[0] += 1
-            return torch.ones(1)
-
-    class Fit(samestep.Task):
-        def loss(self, batch):
-            clock[0] += 0.5
-            return self.net(batch).sum()
-
-    task = Fit()
-    task.net = nn.Linear(1, 1)
-    for _ in samestep.Trainer(samestep.Job(task, Slow(range(8))), {"batch_size": 2, "workers": 0}, tmp_path).steps():
-        clock[0] += 100
-    events = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
-    last = [event for event in events if event["event"] == "speed"][-1]
-    assert {name: value for name, value in last["seconds"].items() if value} == {"data": 8, "compute": 2}
-    output = capsys.readouterr().out
-    assert "Data is the limit: 80%" in output and "data 80%, compute 20%. Peak memory" in output
-
-
-def test_a_profile_covers_its_steps_and_changes_nothing(new_run, unbroken):
-    run = new_run(NOISY, profile={"after": 4, "steps": 2}).train()
-    names = [event["name"] for event in json.loads((run.out / "profile" / "steps-5-6.json").read_text())["traceEvents"]]
-    assert names.count("samestep: data") == 2 and names.count("aten::convolution_backward") == 2 * 5
-    assert_same_bits(run, unbroken(NOISY))

@@ -147,3 +147,10 @@ def test_lars_equals_timm_s():
             optimizer.step()
         results.append(weights)
     torch.testing.assert_close(*results, rtol=0, atol=1e-12)
+
+
+def test_an_unreadable_validation_batch_under_full_sharding(new_run, unbroken):
+    settings, env = {"options": {"double": True}, "bad_samples": "skip", "steps": 2}, {"UNREADABLE_VAL": "28,29"}
+    assert_close(
+        new_run(NOISY, sharding="full", **settings).train(nproc=2, env=env), unbroken(NOISY, env=env, **settings)
+    )
