@@ -93,7 +93,7 @@ def test_a_folder_with_files_that_a_run_would_overwrite_is_refused(new_run):
 def test_a_checkpoint_is_a_manifest_and_safetensors_files(unbroken):
     folder = unbroken(SAVING).checkpoints()[-1]
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert {path.name for path in folder.iterdir()} == {"manifest.json", *manifest["files"]}
     for name in manifest["files"]:
         safetensors.torch.load_file(folder / name)

@@ -138,8 +138,8 @@ def test_the_optimizer_can_be_reset(new_run):
 def test_a_newer_format_is_refused(new_run):
     run = new_run(NOISY, checkpoint={"every": 2}).train("--stop-at", 5, status=75)
     manifest = run.checkpoints()[-1] / "manifest.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 2}))
-    run.start().expect_error(2, "checkpoint format 2", "Upgrade samestep")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 3}))
+    run.start().expect_error(2, "checkpoint format 3", "Upgrade samestep")
 
 
 def test_a_run_of_format_1_resumes(tmp_path):

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from samestep.errors import InputError
 from samestep.fileio import files
 from samestep.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FEATURES: frozenset[str] = frozenset()
+"""What a checkpoint of this format may need of its reader, beyond the format itself. See docs/checkpoints.md."""
 MANIFEST = "manifest.json"
 STATE, MODEL, OPTIMIZERS, EMA, BEST = PARTS = tuple(
     f"{name}.safetensors" for name in ("state", "model", "optimizers", "ema", "best")
@@ -51,6 +53,11 @@ def parse_manifest(text: bytes, step: int, place: object) -> dict[str, Any]:
             raise InputError(
                 f"{place} has checkpoint format {manifest['format_version']}, from a newer samestep; "
                 f"this one ({__version__}) reads up to format {FORMAT_VERSION}. Upgrade samestep to resume it."
+            )
+        if unknown := set(manifest.get("features", ())) - FEATURES:
+            raise InputError(
+                f"{place} is from a newer samestep: this one ({__version__}) lacks '{min(unknown)}'. "
+                "Upgrade samestep to resume it."
             )
         entries = manifest["files"]
         fits = manifest["step"] == step and _NEEDED <= entries.keys() <= set(PARTS)
@@ -117,13 +124,16 @@ class CheckpointStore:
         for _, folder in self._folders(".partial"):
             _delete(folder)
 
-    def save(self, step: int, parts: Mapping[str, files.Chunks], *, keep_forever: bool) -> Checkpoint:
+    def save(
+        self, step: int, parts: Mapping[str, files.Chunks], *, keep_forever: bool, features: Iterable[str] = ()
+    ) -> Checkpoint:
         partial = self.path(step, ".partial")
         try:
             partial.mkdir(parents=True, exist_ok=True)
             entries = {name: files.write_file(partial / name, chunks) for name, chunks in parts.items()}
             manifest = {
                 "format_version": FORMAT_VERSION,
+                "features": sorted(features),
                 "samestep": __version__,
                 "step": step,
                 "time": round(time.time(), 3),

@@ -4,6 +4,7 @@ The safetensors library checks them, but they are written here: a save must stre
 copy of the state and without holding Python's lock, and equal state must give equal bytes.
 """
 
+import functools
 import json
 import struct
 from collections.abc import Iterator, Mapping
@@ -12,32 +13,59 @@ from typing import Any, Self
 
 import safetensors
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from samestep.checkpoint.encoding import Encoded
+from samestep.checkpoint.encoding import STRUCTURE_KEY, Encoded, bytes_as_tensor, encode
+from samestep.checkpoint.metadata import metadata_as_texts
 from samestep.errors import InputError
 from samestep.parallel.spread import SpreadTensor
 
-_STRUCTURE_KEY = "samestep.structure"
+_LARGEST_HEADER = 100_000_000  # the library reads no larger one
+_LARGEST_STRUCTURE_IN_HEADER = 1 << 20
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8",
     torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8",
     torch.bool: "BOOL", torch.complex64: "C64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e4m3fnuz: "F8_E4M3FNUZ", torch.float8_e5m2fnuz: "F8_E5M2FNUZ", torch.float8_e8m0fnu: "F8_E8M0",
 }  # fmt: skip
 
 
 def check_storable(state: Encoded) -> None:
     for name, tensor in state.tensors.items():
-        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
+        if isinstance(tensor, SpreadTensor):
+            continue
+        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_nested:
             raise InputError(f"'{name}' is a {tensor.layout} tensor of {tensor.dtype}, which safetensors cannot hold.")
+        if is_traceable_wrapper_subclass(tensor):
+            raise InputError(
+                f"'{name}' is a {type(tensor).__name__}, a tensor made of others, which safetensors cannot hold. "
+                "Give its module state-dict hooks that turn it into plain tensors and back, or leave it out with one."
+            )
+        if not _library_reads(tensor.dtype):
+            raise InputError(
+                f"'{name}' is a tensor of {tensor.dtype}, which safetensors {safetensors.__version__} could not read "
+                "back. Upgrade it: pip install --upgrade safetensors."
+            )
+
+
+@functools.cache
+def _library_reads(dtype: torch.dtype) -> bool:
+    try:
+        return bool(safetensors.deserialize(b"".join(file_chunks(encode({"x": torch.empty(1, dtype=dtype)})))))
+    except safetensors.SafetensorError:
+        return False
 
 
 def file_chunks(state: Encoded, metadata: Mapping[str, Any] | None = None) -> Iterator[bytes | memoryview]:
     """The file's bytes. Values of `metadata` that are not text are written as JSON."""
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in (metadata or {}).items()}
-    texts["format"] = "pt"
+    texts = metadata_as_texts(metadata or {})
     if state.structure != _flat_structure(state.tensors):
-        texts[_STRUCTURE_KEY] = json.dumps(state.structure, separators=(",", ":"))
+        structure = json.dumps(state.structure, separators=(",", ":"))
+        if len(structure) <= _LARGEST_STRUCTURE_IN_HEADER:
+            texts[STRUCTURE_KEY] = structure
+        else:
+            state = Encoded(state.structure, state.tensors | {STRUCTURE_KEY: bytes_as_tensor(structure.encode())})
     header: dict[str, Any] = {"__metadata__": texts}
     ordered = _in_file_order(state)
     offset = 0
@@ -46,9 +74,14 @@ def file_chunks(state: Encoded, metadata: Mapping[str, Any] | None = None) -> It
         header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise InputError(
+            f"The state's {len(ordered):,} tensors and the metadata need a header of {len(text) // 10**6} MB, and "
+            "safetensors reads at most 100. Stack small tensors into large ones, and keep the metadata short."
+        )
     yield struct.pack("<Q", len(text)) + text
     for _, tensor in ordered:
-        flat = tensor.cpu().contiguous().as_strided((tensor.shape.numel(),), (1,))
+        flat = tensor.cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.shape.numel(),), (1,))
         if len(flat):
             yield flat.view(torch.uint8).numpy().data
 
@@ -72,13 +105,16 @@ class TensorReader:
 
     def __enter__(self) -> Self:
         with safetensors.safe_open(self._path, framework="pt") as file:  # checks the whole header
-            stored = (file.metadata() or {}).get(_STRUCTURE_KEY)
+            stored = (file.metadata() or {}).get(STRUCTURE_KEY)
         self._file = self._path.open("rb")
         (length,) = struct.unpack("<Q", self._file.read(8))
         entries = {name: e for name, e in json.loads(self._file.read(length)).items() if name != "__metadata__"}
         dtypes = {code: dtype for dtype, code in _DTYPES.items()}
         self._starts = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
         self.layout = {name: (entry["shape"], dtypes[entry["dtype"]]) for name, entry in entries.items()}
+        if STRUCTURE_KEY in entries:
+            stored = self.read(STRUCTURE_KEY).numpy().tobytes().decode()
+            del self.layout[STRUCTURE_KEY]
         self.structure = json.loads(stored) if stored else _flat_structure(entries)
         return self
 

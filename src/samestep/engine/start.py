@@ -85,6 +85,8 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
     precision = autocast(config.precision, world.device)
     parallelism = choose_parallelism(config.sharding, world)(world, functools.partial(explain_device_error, config))
 
+    decisions = dict(stored.state.get("decisions", {})) if stored else {}
+
     # 2. The data, and from it the run's length.
     assignment = DataAssignment(job, world, spec.split)
     batches, validation, size = _open_data(job, config, assignment, workers, parallelism)
@@ -133,7 +135,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
                 built = build_phases(task, phases, config, size, parallelism, buffers) if to_train and phases else []
             strides = strides_to_keep(parameter for parameter in task.parameters() if not is_sharded(parameter))
             state = TrainState(
-                task, built, buffers, ema, Progress(stored.step if stored else 0), strides, built_infinite
+                task, built, buffers, ema, Progress(stored.step if stored else 0), strides, built_infinite, decisions
             )
             if stored is not None and resumes:
                 changes += _resume(state, stored, spec, changed, batches.positions, parallelism)

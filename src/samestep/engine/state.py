@@ -10,7 +10,7 @@ from the seed and the step.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from samestep.checkpoint import store
 from samestep.checkpoint.encoding import Encoded, encode
 from samestep.checkpoint.reader import CheckpointReader
+from samestep.checkpoint.tensor_file import check_storable
 from samestep.engine.buffers import Buffers
 from samestep.engine.phases import PhaseState
 from samestep.engine.progress import Progress
@@ -44,6 +45,8 @@ class TrainState:
     """The parameters' memory formats, which optimiser state must match."""
     built_infinite: set[str]
     """Parameters that were built with infinite values, such as forbidden transitions."""
+    decisions: dict[str, Any] = field(default_factory=dict)
+    """Choices that were made once, at the run's first start, and that a resume reuses."""
 
     @property
     def step(self) -> int:
@@ -92,6 +95,7 @@ class TrainState:
                 self.check_weights_are_finite()
                 state = {
                     **about,
+                    "decisions": self.decisions,
                     "progress": self.progress.state_dict(unlogged_sums),
                     "phases": {phase.name: _phase_state(phase) for phase in self.phases},
                     # `before_step` may have changed these two at a step that a resumed run does not see again.
@@ -106,6 +110,8 @@ class TrainState:
                     store.OPTIMIZERS: encode(optimizers),
                     **({store.EMA: self.weights("ema", parallelism)} if ema else {}),
                 }
+                for part in parts.values():
+                    check_storable(part)
         return parts
 
     def load_phases(self, stored: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """A run folder as the commands other than `train` read it. It may be live. Nothing here imports PyTorch or a recipe."""
 
-import contextlib
 import json
 import logging
 from collections.abc import Mapping
@@ -9,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from samestep.checkpoint import store
+from samestep.checkpoint.metadata import read_metadata
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.changes import Change, differences
 from samestep.errors import InputError
@@ -32,13 +30,6 @@ class Weights:
     def __str__(self) -> str:
         kind = "averaged" if self.which == "ema" else self.which
         return f"the {kind} weights" + ("" if self.step is None else f", of step {self.step}")
-
-
-def read_metadata(file: Path) -> dict[str, str]:
-    """The texts in a safetensors file's header."""
-    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(file, "numpy") as opened:
-        return opened.metadata() or {}
-    return {}
 
 
 class SavedRun:
@@ -105,15 +96,14 @@ class SavedRun:
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        """The job's. In a header, what is not text stands as JSON."""
+        """The job's."""
         files = [self.folder.path / name for name in FILES.values()]
         files += sorted(self.folder.checkpoints.root.glob(f"step-*/{store.MODEL}"), reverse=True)
-        texts = next((read_metadata(file) for file in files if file.is_file()), {})
-        return {key: _from_json(text) for key, text in texts.items() if key != "format" and "samestep." not in key}
+        return next((read_metadata(file) for file in files if file.is_file()), {})
 
     def note_other_metadata(self, built: Mapping[str, Any]) -> None:
         """Weights also load into a job whose classes or scaling are others, and then mean something else."""
-        now = {key: _from_json(value if isinstance(value, str) else json.dumps(value)) for key, value in built.items()}
+        now = json.loads(json.dumps(dict(built)))
         found = (change for key, old in self.metadata.items() for change in differences(old, now.get(key, old), key))
         if changes := "".join(f"\n  {Change(*change)}" for change in found):
             logger.warning("The job is not built as it was for training, so the results may be wrong:%s", changes)
@@ -128,10 +118,3 @@ class SavedRun:
         start: dict[str, Any] = next((event for event in reversed(self.events) if event.get("event") == "start"), {})
         resources = {key: start[key] for key in ("processes", "threads", "workers") if key in start}
         return self.config | {"versions": start.get("versions", {}), "hardware": start.get("hardware", {}) | resources}
-
-
-def _from_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
