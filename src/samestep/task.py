@@ -52,6 +52,9 @@ class Phase:
     after: int = 0
     before: int | None = None
     every: int = 1
+    optimizer: Callable[[nn.Module], Any] | None = None
+    schedule: Callable[[int, int], float] | None = None
+    """These two are as a `Job`'s, for this phase alone."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name or "." in self.name or "/" in self.name:
@@ -60,6 +63,7 @@ class Phase:
             raise InputError(f"Phase '{self.name}' needs a torch.nn.Module and a function: Phase(name, module, loss).")
         if self.every < 1 or self.after < 0 or (self.before is not None and self.before < self.after):
             raise InputError(f"Phase '{self.name}' would never run: it needs every >= 1 and 0 <= after <= before.")
+        _check_functions(self, f"Phase '{self.name}'")
 
     @cached_property
     def _takes_outputs(self) -> bool:
@@ -67,6 +71,17 @@ class Phase:
         if len(parameters) < 2 or parameters[1].kind != inspect.Parameter.POSITIONAL_OR_KEYWORD:
             return False
         return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
+
+
+def _check_functions(owner: "Phase | Job", title: str) -> None:
+    examples = {
+        "optimizer": "lambda module: torch.optim.AdamW(module.parameters())",
+        "schedule": "lambda step, total_steps: 1 - step / total_steps",
+    }
+    for name, example in examples.items():
+        if (given := getattr(owner, name)) is not None and (not callable(given) or isinstance(given, type)):
+            found = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
+            raise InputError(f"{title} takes a function as its {name}, such as `{example}`, not {found}.")
 
 
 def is_active(phase: Phase, step: int) -> bool:
@@ -274,6 +289,10 @@ class Job:
     """From a training sample's index to, say, its length. Each batch is sorted by it before it is cut up."""
     harmless_options: Sequence[str] = ()
     """The recipe's options that do not alter the steps, and so may change on resume. Dots lead into nested ones."""
+    optimizer: Callable[[nn.Module], Any] | None = None
+    """From a phase's module, placed and sharded, to its optimiser or a list of them."""
+    schedule: Callable[[int, int], float] | None = None
+    """From the steps done and the run's length to a factor on each group's own rate."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.task, Task):
@@ -283,6 +302,7 @@ class Job:
         members |= {"ema"} if not isinstance(self.task.ema, Task | None) else set()
         if taken := members & {"step", "total_steps", "ema"}:
             raise InputError(f"samestep sets `self.{min(taken)}` on a task. Give yours another name.")
+        _check_functions(self, "A Job")
         if isinstance(self.harmless_options, str):
             raise InputError(f"A Job's harmless_options is a list of names, such as [{self.harmless_options!r}].")
         if self.train is None and not validation_sets(self):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,15 +14,18 @@ from samestep.engine.gradients import GradientSum, choose_gradient_sum
 from samestep.engine.scale import GradientScale
 from samestep.engine.update import GradientNorms
 from samestep.errors import InputError, suggest
-from samestep.optim.optimizer import Optimizer, assign_groups
-from samestep.optim.schedules import Schedule, make_schedule
+from samestep.optim.optimizer import NamedOptimizer, Optimizer, assign_groups
+from samestep.optim.own import OwnOptimizers, call_factory
+from samestep.optim.schedules import Rates, rates_from_function, rates_from_settings
 from samestep.optim.settings import GroupSettings, OptimizerSettings, ScheduleSettings
 from samestep.parallel.parallelism import Parallelism
 from samestep.patterns import check_patterns, matches
-from samestep.task import Phase, Task, context_of, has_hook, is_active
+from samestep.task import Job, Phase, Task, context_of, has_hook, is_active
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)
+
+_USED_BESIDE_A_FUNCTION = ("clip_norm", "closure", "adaptive_accumulation")
 
 
 @dataclass
@@ -34,7 +37,7 @@ class PhaseState:
     other_parameters: list[nn.Parameter]
     """The task's that this phase does not train."""
     optimizer: Optimizer | None
-    schedule: Schedule
+    schedule: Rates
     scale: GradientScale
     gradient_sum: GradientSum
     norms: GradientNorms
@@ -60,7 +63,9 @@ class PhaseState:
         return {} if self.optimizer is None else {"lr": lr, **self.optimizer.logged_values()}
 
 
-def checked_phases(task: Task, config: Config) -> list[Phase]:
+def checked_phases(job: Job, config: Config) -> list[Phase]:
+    """Each with the job's optimiser and schedule, unless it has its own."""
+    task = job.task
     if type(task).phases is Task.phases and getattr(task.loss, "__func__", None) is Task.loss:
         raise InputError(f"{type(task).__name__} needs a method loss(self, batch), or phases(self).")
     phases = list(task.phases())
@@ -78,15 +83,40 @@ def checked_phases(task: Task, config: Config) -> list[Phase]:
     for name in config.phases:
         if name not in names:
             raise InputError(f"phases.{name}: the task has no such phase. {suggest(name, names)}")
+    phases = [replace(p, optimizer=p.optimizer or job.optimizer, schedule=p.schedule or job.schedule) for p in phases]
+    for section in ("optimizer", "schedule"):
+        _refuse_unused_settings(section, phases, config)
     return phases
+
+
+def _refuse_unused_settings(section: str, phases: list[Phase], config: Config) -> None:
+    """Those that a function has replaced. A run's own config.yaml states every default, and is not refused."""
+    shared = getattr(config, section)
+    replaced = [phase for phase in phases if getattr(phase, section) is not None]
+    places = {
+        f"phases.{p.name}.{section}": (getattr(config.phases.get(p.name), section, None), shared) for p in replaced
+    }
+    if len(replaced) == len(phases):
+        places[section] = (shared, type(shared)())
+    for key, (settings, inherited) in places.items():
+        unused = [name for name in type(shared).model_fields if settings and name not in _USED_BESIDE_A_FUNCTION]
+        given = [name for name in unused if getattr(settings, name) != getattr(inherited, name)]
+        if key == "optimizer" and not shared.model_fields_set >= {"args", "groups", "decay_norms_and_biases"}:
+            given += [name for name in unused if name in shared.model_fields_set]
+        if given:
+            raise InputError(
+                f"the task's {section} comes from a function, so this key would have no effect. Remove it.",
+                key=f"{key}.{given[0]}",
+            )
 
 
 def _optimizer_settings(config: Config, phase: Phase) -> tuple[OptimizerSettings, str]:
     """With the key under which they were given."""
     own = config.phases.get(phase.name)
+    settings, key = config.optimizer, "optimizer"
     if own and own.optimizer:
-        return own.optimizer, f"phases.{phase.name}.optimizer"
-    return config.optimizer, "optimizer"
+        settings, key = own.optimizer, f"phases.{phase.name}.optimizer"
+    return settings if phase.optimizer is None else settings.model_copy(update={"groups": []}), key
 
 
 def _schedule_settings(config: Config, phase: Phase) -> ScheduleSettings:
@@ -136,19 +166,20 @@ def freeze_groups(task: Task, phases: list[Phase], config: Config) -> None:
 def build_phases(
     task: Task, phases: list[Phase], config: Config, size: RunSize, parallelism: Parallelism, buffers: Buffers
 ) -> list[PhaseState]:
-    """Phases with the same module share an optimiser, unless one has optimiser settings of its own."""
+    """Phases with the same module share an optimiser, unless one has optimiser settings or a function of its own."""
     built: list[PhaseState] = []
-    optimizers: dict[tuple[nn.Module, str], tuple[list[nn.Parameter], Optimizer | None]] = {}
+    optimizers: dict[tuple[Any, ...], tuple[list[nn.Parameter], Optimizer | None]] = {}
     for phase in phases:
         settings, key = _optimizer_settings(config, phase)
-        if (phase.module, key) not in optimizers:
-            parameters, groups = _grouped(task, phase, settings)
-            parameters = {name: p for name, p in parameters.items() if not ((group := groups[name]) and group.frozen)}
-            local = {name: parallelism.local_shard(parameter) for name, parameter in parameters.items()}
-            optimizer = Optimizer(local, groups, settings, key, parallelism.optimizer_sharding()) if local else None
-            optimizers[phase.module, key] = (list(parameters.values()), optimizer)
-        schedule = make_schedule(_schedule_settings(config, phase), settings.lr, size)
-        built.append(_build_phase(task, phase, *optimizers[phase.module, key], schedule, config, parallelism, buffers))
+        if (identity := (phase.module, key, phase.optimizer)) not in optimizers:
+            optimizers[identity] = _build_optimizer(task, phase, settings, key, parallelism)
+        parameters, optimizer = optimizers[identity]
+        peaks = optimizer.peak_rates if optimizer else [settings.lr]
+        if phase.schedule is not None:
+            schedule = rates_from_function(phase.schedule, peaks, size, phase.name)
+        else:
+            schedule = rates_from_settings(_schedule_settings(config, phase), peaks, size)
+        built.append(_build_phase(task, phase, parameters, optimizer, schedule, config, parallelism, buffers))
     if not any(phase.optimizer for phase in built):
         raise InputError(
             "The task has no parameter to train. Check that it has modules, and that no group freezes all."
@@ -162,12 +193,28 @@ def build_phases(
     return built
 
 
+def _build_optimizer(
+    task: Task, phase: Phase, settings: OptimizerSettings, key: str, parallelism: Parallelism
+) -> tuple[list[nn.Parameter], Optimizer | None]:
+    """With the parameters that the phase may train."""
+    parameters, groups = _grouped(task, phase, settings)
+    parameters = {name: p for name, p in parameters.items() if not ((group := groups[name]) and group.frozen)}
+    local = {name: parallelism.local_shard(parameter) for name, parameter in parameters.items()}
+    sharding = parallelism.optimizer_sharding()
+    if not local:
+        return [], None
+    if phase.optimizer is None:
+        return list(parameters.values()), NamedOptimizer(local, groups, settings, key, sharding)
+    made = call_factory(phase.optimizer, phase.module, parameters, phase.name)
+    return list(parameters.values()), OwnOptimizers(made, local, task, settings, key, sharding)
+
+
 def _build_phase(
     task: Task,
     phase: Phase,
     parameters: list[nn.Parameter],
     optimizer: Optimizer | None,
-    schedule: Schedule,
+    schedule: Rates,
     config: Config,
     parallelism: Parallelism,
     buffers: Buffers,

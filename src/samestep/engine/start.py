@@ -108,7 +108,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
             weights = stored.files.read(store.MODEL) if stored else None
             with world.together():
                 _reset(task, config, size)
-                phases = checked_phases(task, config) if job.train is not None else []
+                phases = checked_phases(job, config) if job.train is not None else []
                 trial = Trial(task, phases, batches, config.micro_batch_sizes, seed, precision)
                 _move_to_device(task, world.device)
                 _load_weights(job, config, weights, trial)

@@ -134,7 +134,7 @@ class TrainState:
         states = {} if reset else checkpoint.read(store.OPTIMIZERS, own_part) or {}
         with parallelism.world.together():
             for name, optimizer in optimizers.items():
-                if name in states and states[name]["name"] == optimizer.settings.name:
+                if name in states and states[name]["name"] == optimizer.name:
                     optimizer.load_state_dict(states.pop(name))
                 else:
                     logger.info("The optimiser of phase '%s' starts afresh.", name)

@@ -101,14 +101,14 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
     loss_scale = phase.scale.adapt(ok, forward_ok)
     state.buffers.commit(summed.buffer_changes, summed.num_micro_batches, accept=ok)
 
-    lr = phase.schedule(step)
+    rates = phase.schedule(step)
     if phase.skips_on_device or ok:
         sums, gather = phase.gradient_sum.side_results(summed)
         with run.parallelism.updating():
             if phase.update_may_draw:
                 run.seed(step, "update", phase.name)
             skip = ~ok if phase.skips_on_device else None
-            step_optimizer(phase.optimizer, summed.gradients, lr, norms.clipped, skip, phase.norms)
+            step_optimizer(phase.optimizer, summed.gradients, rates, norms.clipped, skip, phase.norms)
             if phase.has_after_update:
                 state.task.after_update(phase.name, sums, gather)
     return UpdateResult(
@@ -119,7 +119,7 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
         weighted_loss=summed.weighted_loss,
         grad_norms=norms.logged,
         loss_scale=loss_scale,
-        latest_values=phase.logged_values(lr),
+        latest_values=phase.logged_values(rates[0]),
         losses=summed.own_losses,
         had_gradient=bool(summed.gradients) or phase.optimizer is None,
     )

@@ -76,7 +76,7 @@ class GradientNorms:
 def step_optimizer(
     optimizer: Optimizer | None,
     gradients: Gradients,
-    lr: float,
+    rates: list[float],
     norm: Scalar,
     skip: Tensor | None,
     norms: GradientNorms,
@@ -87,4 +87,4 @@ def step_optimizer(
         if not (gradients := optimizer.accumulator.add(gradients)):
             return
         norm = replace(norms, clip_norm=optimizer.settings.clip_norm).unscale_and_clip(gradients, None).clipped
-    optimizer.step(gradients, lr, norm, skip)
+    optimizer.step(gradients, rates, norm, skip)

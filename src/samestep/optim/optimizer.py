@@ -76,6 +76,50 @@ def _can_fuse(parameter: Tensor) -> bool:
 
 
 class Optimizer:
+    """What trains one phase, as the engine sees it."""
+
+    name: str
+    """Stored state is taken up only under the same name."""
+    peak_rates: list[float]
+    """The schedule gives a rate for each."""
+    may_draw = True
+    is_fused = False
+    """Whether it leaves the gradients as they are."""
+    skips_itself = False
+
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], settings: OptimizerSettings, key: str, sharding: Sharding | None
+    ) -> None:
+        self.settings = settings
+        adaptive = settings.adaptive_accumulation
+        self.accumulator = Accumulator(parameters, adaptive) if adaptive else None
+        if self.accumulator and sharding is not None and sharding.norms is not None:
+            raise InputError(f"{key}.adaptive_accumulation needs whole gradients. Use sharding=optimizer, not full.")
+
+    def holds(self, name: str) -> bool:
+        """Whether this process keeps the state of that parameter."""
+        raise NotImplementedError
+
+    def logged_values(self) -> dict[str, float]:
+        return self.accumulator.logged_values() if self.accumulator else {}
+
+    def step(
+        self, gradients: Gradients, rates: list[float], grad_norm: Tensor | float, skip: Tensor | None = None
+    ) -> None:
+        """One that `skips_itself` is told on the device to `skip`, so that the host need not know."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        """What the optimiser has learnt, with each parameter's part under "parameters", by name."""
+        raise NotImplementedError
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class NamedOptimizer(Optimizer):
+    """A built-in one, or one of timm's."""
+
     def __init__(
         self,
         parameters: dict[str, nn.Parameter],
@@ -84,11 +128,8 @@ class Optimizer:
         key: str,
         sharding: Sharding | None,
     ) -> None:
-        self.settings = settings
-        adaptive = settings.adaptive_accumulation
-        self.accumulator = Accumulator(parameters, adaptive) if adaptive else None
-        if self.accumulator and sharding is not None and sharding.norms is not None:
-            raise InputError(f"{key}.adaptive_accumulation needs whole gradients. Use sharding=optimizer, not full.")
+        super().__init__(parameters, settings, key, sharding)
+        self.name, self.peak_rates = settings.name, [settings.lr]
         self.may_draw = settings.name not in _BUILT_IN or self.accumulator is not None
         factory = _find_class(settings.name, key)
         arguments = _arguments(settings, factory, key)
@@ -118,7 +159,6 @@ class Optimizer:
             for (_, decay), names in members.items()
         ]
         partitioned = sharding and sharding.partitioned
-        self.is_partitioned = partitioned is not None
         try:
             build = functools.partial(partitioned, factory) if partitioned else factory
             self._outer = build(param_groups, lr=settings.lr, **arguments)
@@ -134,15 +174,13 @@ class Optimizer:
     def holds(self, name: str) -> bool:
         return name in self._parameters
 
-    def logged_values(self) -> dict[str, float]:
-        return self.accumulator.logged_values() if self.accumulator else {}
-
-    def step(self, gradients: Gradients, lr: float, grad_norm: Tensor | float, skip: Tensor | None = None) -> None:
-        """A fused optimiser can be told on the device to `skip`, so that the host need not know."""
+    def step(
+        self, gradients: Gradients, rates: list[float], grad_norm: Tensor | float, skip: Tensor | None = None
+    ) -> None:
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for group, lr_scale in zip(self._outer.param_groups, self._lr_scales, strict=True):
-            group["lr"] = lr * lr_scale
+            group["lr"] = rates[0] * lr_scale
         if self.is_fused and self.settings.momentum and not isinstance(self._inner, Fused):
             self._start_momentum()
         if isinstance(self._inner, Lamb):
@@ -162,7 +200,7 @@ class Optimizer:
                     state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def state_dict(self) -> dict[str, Any]:
-        """What the optimiser has learnt. Its settings come from the config, so that a resume can change them."""
+        """Its settings come from the config, so that a resume can change them."""
         stored = self._inner.state_dict()
         names = list(self._parameters)
         by_name = stored.pop("state")

@@ -1,16 +1,54 @@
 """The learning rate as a pure function of the step."""
 
 import bisect
+import inspect
 import math
+import numbers
 from collections.abc import Callable
 from itertools import accumulate, pairwise
+from typing import Any
+
+from torch import Tensor
 
 from samestep.errors import InputError
 from samestep.optim.settings import ScheduleSettings
 from samestep.units import RunSize
 
+_MOST_STEPS_TRIED = 20_000  # at the start, so that a bad rate does not show only when its step comes
+
 Schedule = Callable[[int], float]
 """From the number of steps done to the rate of the next."""
+Rates = Callable[[int], list[float]]
+"""The same, for each of an optimiser's peak rates."""
+
+
+def rates_from_settings(settings: ScheduleSettings, peaks: list[float], size: RunSize) -> Rates:
+    first, *others = (make_schedule(settings, peak, size) for peak in peaks)
+    return (lambda step: [first(step), *(other(step) for other in others)]) if others else lambda step: [first(step)]
+
+
+def rates_from_function(factor: Callable[[int, int], Any], peaks: list[float], size: RunSize, phase: str) -> Rates:
+    def rates(step: int) -> list[float]:
+        share = factor(step, size.total_steps)
+        if not isinstance(share, numbers.Real | Tensor) or not 0 <= float(share) < math.inf:
+            raise InputError(
+                f"The schedule {name_of(factor)} of phase '{phase}' gives {share!r} at step {step} of "
+                f"{size.total_steps}. It must return a finite number that is not negative."
+            )
+        return [peak * float(share) for peak in peaks]
+
+    try:
+        inspect.signature(factor).bind(0, 1)
+    except TypeError:
+        raise InputError(f"The schedule {name_of(factor)} must take two arguments: step and total_steps.") from None
+    for step in range(0, size.total_steps, -(-size.total_steps // _MOST_STEPS_TRIED) or 1):
+        rates(step)
+    rates(max(size.total_steps - 1, 0))
+    return rates
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return f"`{getattr(getattr(function, 'func', function), '__name__', type(function).__name__)}`"
 
 
 def make_schedule(settings: ScheduleSettings, lr: float, size: RunSize) -> Schedule:

@@ -1,5 +1,6 @@
 """Settings of optimisers, schedules and the weight average."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -99,10 +100,13 @@ class OptimizerSettings(Settings):
     adaptive_accumulation: Annotated[AccumulationSettings | None, BeforeValidator(switched)] = None
     """`true` or these keys add up gradients over steps until their direction settles."""
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _fill(cls, given: Any) -> Any:
-        return _with_defaults(given, "adamw", BUILT_IN_OPTIMIZERS)
+    def _fill(cls, given: Any, read: Callable[[Any], Self]) -> Self:
+        settings = read(_with_defaults(given, "adamw", BUILT_IN_OPTIMIZERS))
+        if isinstance(given, dict):  # the defaults were not given
+            settings.model_fields_set.intersection_update(given)
+        return settings
 
     @model_validator(mode="after")
     def _check(self) -> Self:
