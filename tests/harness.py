@@ -23,6 +23,7 @@ from samestep.fileio import yaml_text
 ROOT = Path(__file__).resolve().parent.parent
 EXECUTE = "the arguments are a program's"
 TASKS = ROOT / "tests" / "tasks"
+DATA = ROOT.parent / "shared" / "data"
 
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
@@ -41,8 +42,11 @@ _server.set_forkserver_preload(
 
 
 def real_data(name):
-    folder = Path(os.environ.get("SAMESTEP_TEST_DATA", ROOT.parent / "shared" / "data")) / name
+    """Where CI has the data sets, none may be missing: its tests would be skipped, and nobody would notice."""
+    folder = Path(os.environ.get("SAMESTEP_TEST_DATA", DATA)) / name
     if not folder.is_dir():
+        if os.environ.get("CI") == "true" and (DATA.is_dir() or "SAMESTEP_TEST_DATA" in os.environ):
+            pytest.fail(f"the real data set '{name}' is missing from {folder.parent}")
         pytest.skip(f"needs the real data set '{name}'; point SAMESTEP_TEST_DATA at the folder that holds it")
     return folder
 

@@ -14,6 +14,7 @@ import torch
 import samestep
 from harness import EXECUTE, GAN, NOISY, ROOT, TASKS, Command, Run, assert_close, assert_same_bits
 from samestep.data.order import DataOrder
+from samestep.processes import STOP_SIGNALS
 
 sys.path.insert(0, str(TASKS))
 import noisy
@@ -170,8 +171,10 @@ def test_every_optimizer_resumes_exactly(name, tmp_path):
 
 
 def test_python_gives_the_command_s_result_and_steps_can_be_left(tmp_path, unbroken):
+    handlers = list(map(signal.getsignal, STOP_SIGNALS))  # in the background, SIGINT is ignored from the start
     trainer = in_process(tmp_path, bitwise=True)
     for step in trainer.steps():
+        assert signal.getsignal(signal.SIGINT) not in handlers
         torch.rand(3)
         if step == 2:
             assert trainer.evaluate()["samples"] == 30
@@ -182,7 +185,7 @@ def test_python_gives_the_command_s_result_and_steps_can_be_left(tmp_path, unbro
     assert list(in_process(tmp_path, bitwise=True).steps()) == [8, 9, 10, 11, 12]
     assert_same_bits(Run(tmp_path), unbroken(NOISY, bitwise=True))
     assert in_process(tmp_path, bitwise=True).evaluate() == Run(tmp_path).summary()["val"]
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert list(map(signal.getsignal, STOP_SIGNALS)) == handlers
     assert not torch.are_deterministic_algorithms_enabled()
 
 

@@ -121,8 +121,10 @@ def test_a_frozen_rank_is_named(new_run):
 
 
 def test_an_idle_rank_waits_longer_than_the_timeout_for_one_that_works(new_run):
-    run = new_run(NOISY, timeout=3, steps=1, batch_size=2, eval={"batch_size": 30}, options={"val": 2})
-    run.train(nproc=2, env={"SLOW_LOSS": 1.5})
+    """Rank 1 is through with its share at once. Rank 0 takes 5 seconds over its ten micro-batches."""
+    run = new_run(NOISY, timeout=3, steps=1, batch_size=40, micro_batch_size=2)
+    run.train(nproc=2, env={"SLOW_LOSS": 0.5, "SLOW_RANK": 0})
+    assert run.summary()["status"] == "finished" and run.events("speed")[-1]["seconds"]["compute"] >= 5
 
 
 def test_a_dead_loader_worker_is_an_error(new_run):

@@ -12,7 +12,8 @@ def numbers(variable):
 
 def happen(place, step):
     """FAULT is `place:step:rank:action`, with `*` for any rank. With FAULT_ONCE, a file name, it happens once."""
-    time.sleep(float(os.environ.get(f"SLOW_{place.upper()}", 0)))
+    if os.environ.get("SLOW_RANK") in (None, os.environ.get("RANK", "0")):
+        time.sleep(float(os.environ.get(f"SLOW_{place.upper()}", 0)))
     if place == "loss" and "SLOW_WHILE" in os.environ and Path(os.environ["SLOW_WHILE"]).exists():
         time.sleep(0.1)
     if "FAULT" not in os.environ:
