@@ -31,6 +31,9 @@ def check_config(draft: Draft) -> Config:
         values["checkpoint"] = {**saving, "mirror": str(place)}
     board = values["log"].get("tensorboard") if isinstance(values.get("log"), dict) else None
     if isinstance(board, dict) and isinstance(board.get("dir"), str):
+        if is_url(board["dir"]):
+            place = draft.place(("log", "tensorboard", "dir"))
+            raise InputError(f"{place}: log.tensorboard.dir: expected a local folder, not the URL {board['dir']}.")
         folder = draft.absolute(("log", "tensorboard", "dir"), board["dir"])
         values["log"] = {**values["log"], "tensorboard": {**board, "dir": folder}}
     try:

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_jsonable_python
 
 from samestep.checkpoint.settings import CheckpointSettings, InitSettings
+from samestep.config.limits import check_limits
 from samestep.logs.settings import LogSettings, ProfileSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
 from samestep.parallel.settings import SharedBatchNormSettings
@@ -161,6 +162,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        check_limits(self.batch_size, self.micro_batch_size or LARGEST_DEFAULT_MICRO_BATCH, self.workers, self.threads)
         if self.epochs is not None and self.steps is not None:
             raise SettingError("steps", "the run's length is given twice. Keep either 'epochs' or 'steps'")
         if self.eval.min_delta and self.eval.patience is None:

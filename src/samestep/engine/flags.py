@@ -40,12 +40,14 @@ class StepFlags:
         self._timers = dict(timers or {}) if world.is_first else {}
         self._due_at = {name: time.monotonic() + seconds for name, seconds in self._timers.items()}
         self._raised: set[str] = set()
+        self.own_stop_reason: str | None = None
+        """Set on any one process, it stops all as a signal does."""
 
     def own_counts(self) -> Sequence[int]:
         now = time.monotonic()
         return _Flags(
             failed=self._world.has_failed,
-            signal=stop_request.signal_name is not None,
+            signal=(stop_request.signal_name or self.own_stop_reason) is not None,
             time_up=self._deadline is not None and now >= self._deadline,
             reports=self._has_reports(),
             **{name: now >= due_at for name, due_at in self._due_at.items()},
@@ -66,7 +68,7 @@ class StepFlags:
     @property
     def stop_reason(self) -> str | None:
         if "signal" in self._raised:
-            return stop_request.signal_name or "a signal to another rank"
+            return stop_request.signal_name or self.own_stop_reason or "a signal to another rank"
         return "the time limit" if "time_up" in self._raised else None
 
     def take(self, name: str) -> bool:

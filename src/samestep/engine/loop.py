@@ -49,7 +49,7 @@ class Loop:
         self._skipped_samples = SkippedSamples(progress, world, log.event, config.max_bad_share)
         self._metrics = TrainMetrics([phase.name for phase in state.phases], progress, world, self._skipped_updates)
         self._throughput = Throughput(run.size, config.log.axis, run.stopwatch, progress.step)
-        self._profiler = Profiler(config.profile, log.folder.traces, run.stopwatch, world.device, world.is_first)
+        self._profiler = Profiler(config.profile, log.folder, run.stopwatch, world.device, world.is_first)
         self._profiler.warn_if_out_of_reach(progress.step, run.size.total_steps)
         self._next_speed_event = 0.0
         self._owes_save = self._keeps_next_save = False
@@ -87,6 +87,10 @@ class Loop:
                 if self._throughput.refresh_is_due(state.step):
                     self._display.move_bar(self._position(self._metrics.latest_loss))
         return self.end("stop_at")
+
+    def request_stop(self, reason: str) -> None:
+        """No collective. All processes save and stop after the next step."""
+        self._flags.own_stop_reason = reason
 
     def _yield_to_caller(self, step: int | None) -> Iterator[int | None]:
         """The caller may take its time, and may step another trainer with other settings."""

@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
-from pathlib import Path
 
 import torch
 
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.logs.settings import ProfileSettings
 from samestep.stopwatch import PAUSED, Stopwatch
 
@@ -14,7 +14,12 @@ logger = logging.getLogger(__name__)
 
 class Profiler:
     def __init__(
-        self, settings: ProfileSettings | None, folder: Path, stopwatch: Stopwatch, device: torch.device, is_first: bool
+        self,
+        settings: ProfileSettings | None,
+        folder: RunFolder,
+        stopwatch: Stopwatch,
+        device: torch.device,
+        is_first: bool,
     ) -> None:
         self._folder, self._stopwatch, self._device, self._is_first = folder, stopwatch, device, is_first
         self._steps = range(settings.after, settings.after + settings.steps) if settings else range(0)
@@ -26,7 +31,7 @@ class Profiler:
         after = self._steps.start
         if self._steps and after >= total_steps:
             logger.warning("profile.after is %d, and the run ends before that, so there is no trace.", after)
-        elif self._steps and step >= self._steps.stop and not self._folder.exists():
+        elif self._steps and step >= self._steps.stop and not self._folder.traces.exists():
             logger.warning("profile.after is %d, and the run is past that, so there is no trace.", after)
 
     def before_step(self, steps_done: int) -> None:
@@ -50,9 +55,9 @@ class Profiler:
         self._trace = self._stopwatch.on_switch = None
         self._label.close()
         trace.stop()
-        file = self._folder / f"steps-{self._first + 1}-{steps_done}.json"
+        file = self._folder.traces / f"steps-{self._first + 1}-{steps_done}.json"
         try:
-            self._folder.mkdir(exist_ok=True)
+            self._folder.traces.mkdir(exist_ok=True)
             trace.export_chrome_trace(str(file))
             logger.info("Wrote the trace %s. Perfetto and chrome://tracing open it.", file)
         except (OSError, RuntimeError) as error:
