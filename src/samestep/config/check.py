@@ -63,11 +63,16 @@ def _read_problem(problem: Any, model: type[BaseModel], draft: Draft, under: Key
     path = _given_part(path, draft.values)
     if isinstance(cause, SettingError):
         return (*path, *cause.key.split(".")), f"{cause}".rstrip(".") + "."
-    expected = str(cause) if cause else problem["msg"].replace("Input should be", "expected")
+    return path, expectation(problem, problem["input"])
+
+
+def expectation(problem: Any, given: Any) -> str:
+    """One of pydantic's problems as a sentence."""
+    expected = str(problem.get("ctx", {}).get("error") or problem["msg"].replace("Input should be", "expected"))
     if problem["type"] in ("model_type", "dict_type", "model_attributes_type"):
         expected = "expected a mapping, such as {key: value}"
-    found = repr(problem["input"])
-    return path, f"{expected.rstrip('.')}; found {found if len(found) < 60 else found[:57] + '...'}."
+    found = repr(given)
+    return f"{expected.rstrip('.')}; found {found if len(found) < 60 else found[:57] + '...'}."
 
 
 def _given_part(path: KeyPath, values: Any) -> KeyPath:

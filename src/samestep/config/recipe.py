@@ -1,5 +1,6 @@
 """Finding a recipe's function, and checking `options` against its signature."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -49,16 +50,11 @@ def locate_recipe(recipe: str | None, draft: Draft) -> str:
 def import_recipe(recipe: str, draft: Draft) -> Callable[..., Any]:
     place = draft.place(("recipe",))
     target, _, name = recipe.rpartition(":") if ":" in recipe else (f"samestep.recipes.{recipe}.recipe", "", "build")
-    if target.endswith(".py"):
-        module = _import_file(Path(target))
-    else:
+    if not target.endswith(".py"):
         sys.path.extend(folder for folder in (str(draft.folder), str(Path.cwd())) if folder not in sys.path)
-        try:
-            module = importlib.import_module(target)
-        except ModuleNotFoundError as error:
-            if not f"{target}.".startswith(f"{error.name}."):
-                raise  # the recipe was found; one of its own imports was not
-            raise InputError(f"{place}: recipe: no module '{target}' is installed, or beside the config.") from None
+    module = import_file(Path(target)) if target.endswith(".py") else import_module(target)
+    if module is None:
+        raise InputError(f"{place}: recipe: no module '{target}' is installed, or beside the config.")
     function = getattr(module, name, None)
     if not callable(function):
         own = [key for key, value in vars(module).items() if inspect.isfunction(value)]
@@ -66,19 +62,33 @@ def import_recipe(recipe: str, draft: Draft) -> Callable[..., Any]:
     return function
 
 
-def _import_file(file: Path) -> ModuleType:
-    """As a script would be run: modules beside it can be imported, and workers can find its classes."""
+def import_module(name: str) -> ModuleType | None:
+    """None if there is no such module."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # it was found; one of its own imports was not
+        return None
+
+
+def import_file(file: Path) -> ModuleType:
+    """As a script would be run: modules beside it can be imported, and loader workers can find its classes."""
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))
-    name = file.stem
-    if (loaded := sys.modules.get(name)) is not None:
-        if getattr(loaded, "__file__", None) == str(file):
-            return loaded
-        name = f"samestep_recipe_{name}"
+    for name in (file.stem, f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"):
+        if name not in sys.modules:
+            break
+        if getattr(sys.modules[name], "__file__", None) == str(file):
+            return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None and spec.loader is not None
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 
@@ -93,7 +103,7 @@ def check_options(function: Callable[..., Any], draft: Draft, skip: int = 0) -> 
     }
     parameters = list(inspect.signature(function).parameters.values())[skip:]
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    types = {parameter.name: _declared_type(function, parameter) for parameter in named}
+    types = {parameter.name: _option_type(function, parameter) for parameter in named}
     for origin, (candidates, folder) in draft.offers.items():
         taker = next((name for name in candidates if name in types), None)
         if taker is None:
@@ -135,19 +145,21 @@ def check_options(function: Callable[..., Any], draft: Draft, skip: int = 0) -> 
     return arguments, record
 
 
-def _declared_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    declared = parameter.annotation
-    if declared is parameter.empty:
+def declared_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is parameter.empty:
         # Unannotated, only a switch is safe to infer: `scale=1` may well take 0.5.
         return bool if isinstance(parameter.default, bool) else Any
-    if isinstance(declared, str):
-        holder = type("Holder", (), {"__annotations__": {"value": declared}})
-        try:
-            scope = getattr(inspect.unwrap(function), "__globals__", {})
-            declared = typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]
-        except NameError:  # imported for type checkers only
-            return Any
-    return declared | None if parameter.default is None else declared
+    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]
+    except (NameError, TypeError, SyntaxError):  # imported for type checkers only, or no type at all
+        return Any
+
+
+def _option_type(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    declared = declared_type(function, parameter)
+    return declared | None if parameter.default is None and declared is not Any else declared
 
 
 def _absolute(value: Any, path: KeyPath, draft: Draft) -> Any:

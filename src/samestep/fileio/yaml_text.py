@@ -1,6 +1,5 @@
 """YAML 1.2 read into plain values, with each key's line, and with limits on what a file may cost."""
 
-import codecs
 import datetime
 import io
 import re
@@ -11,6 +10,7 @@ from ruamel.yaml import YAML, events, nodes
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from samestep.errors import InputError
+from samestep.fileio.text import decode
 
 KeyPath = tuple[str | int, ...]
 
@@ -27,12 +27,9 @@ def read_text(path: Path) -> str:
         raise InputError(f"Cannot read the config {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MB, too large for a config. Keep data in files that `options` names.")
-    encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+    if (text := decode(raw)) is None:
+        line = raw.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Text pasted from a web page has no-break spaces in its indents and after its keys.
     return re.sub(r"(?m)^[ \xa0]*(?:[\w.-]+:\xa0|-\xa0)?", lambda found: found[0].replace("\xa0", " "), text)

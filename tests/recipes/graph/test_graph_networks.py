@@ -91,7 +91,7 @@ def test_a_file_whose_keys_begin_with_the_networks_name_is_read_either_way(toy_j
 def test_weights_that_do_not_fit_are_refused_unless_asked_for(toy_job, tmp_path):
     stored = toy_job().task.generator.state_dict()
     torch.save(stored, file := tmp_path / "generator.pth")
-    with pytest.raises(samestep.InputError, match=r"2 of another shape: 4\.weight, 4\.bias"):
+    with pytest.raises(samestep.InputError, match=r"2 of another shape: 4\.weight .*, 4\.bias"):
         toy_job({"networks.critic.weights": file}).initialize()
     with pytest.raises(samestep.InputError, match="no weight in"):
         toy_job({"networks.critic.weights": {"path": file, "prefix": "absent"}}).initialize()

@@ -1,15 +1,14 @@
 """Preprocessed scenes on disk, one safetensors file each."""
 
-import contextlib
 import hashlib
 import json
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
+from samestep.kit import write_atomically
 from samestep.recipes.forecasting.scene import Scene
 
 _FORMAT = 1  # raise it when preprocessing gives other arrays
@@ -43,15 +42,8 @@ def load(path: Path, key: bytes) -> Scene | None:
 
 
 def save(path: Path, key: bytes, scene: Scene) -> None:
-    """Writers that race each publish a whole file, and all write the same bytes."""
+    """Writers that race all write the same bytes."""
     ids = np.frombuffer(json.dumps(scene.track_ids.tolist()).encode(), np.uint8)
     arrays = {name: np.ascontiguousarray(array) for name, array in scene._replace(track_ids=ids)._asdict().items()}
     content = safetensors.numpy.save({**arrays, _SEAL: np.frombuffer(_seal(key, arrays), np.uint8)})
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    write_atomically(path, content)

@@ -1,6 +1,5 @@
 """Columns from a CSV file, also as a spreadsheet saves it. Every fault is a ValueError that names its cause."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
+from samestep.kit import decode
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
@@ -64,17 +65,6 @@ def _local_number(cell: str, mark: str) -> float:
         return np.nan
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError("this is a workbook or an archive, not text. Save or unpack it as CSV")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
-
-
 def _plain_name(cell: str) -> str:
     return re.sub(r"[\s_-]+", "_", cell.strip().strip("\"'\ufeff").strip()).upper()
 
@@ -97,7 +87,9 @@ def _find_header(text: io.StringIO, names: Sequence[str]) -> tuple[int, str, lis
 
 
 def read_table(content: bytes, names: Sequence[str]) -> Table:
-    text = _decode(content).rstrip("\x1a")
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError("this is a workbook or an archive, not text. Save or unpack it as CSV")
+    text = (decode(content, "cp1252", "latin_1") or "").rstrip("\x1a")
     if not text.strip():
         raise ValueError("the file is empty")
     stream = io.StringIO(text, newline=None)

@@ -1,32 +1,24 @@
 """Errors that carry their key in the config, and values checked against a type or a signature."""
 
 import contextlib
-import difflib
 import inspect
-import typing
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 import samestep
+from samestep.kit import declared_type, expectation, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def hint(word: object, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    if nearest := difflib.get_close_matches(str(word), choices, n=1):
-        return f"Did you mean '{nearest[0]}'?"
-    return f"Valid here: {', '.join(choices)}." if choices else "Nothing is valid here."
-
-
 def unknown_key(key: str, name: object, choices: Iterable[str]) -> samestep.InputError:
-    return samestep.InputError(f"unknown key. {hint(name, choices)}", key=f"{key}.{name}")
+    return samestep.InputError(f"unknown key. {suggest(str(name), choices)}", key=f"{key}.{name}")
 
 
 @contextlib.contextmanager
-def placed_at(key: str) -> Iterator[None]:
+def errors_at(key: str) -> Iterator[None]:
     """A part does not know where it stands in the config, so its errors are given their place here."""
     try:
         yield
@@ -74,8 +66,7 @@ def _explained(error: ValidationError, given: Any, key: str, skip: int) -> sames
         return samestep.InputError(text, key=key)
     if problem["type"] == "extra_forbidden":
         return samestep.InputError("unknown key.", key=key)
-    expected = problem["msg"].replace("Input should be", "expected").removeprefix("Value error, ").rstrip(".")
-    return samestep.InputError(f"{expected}; found {given!r:.60}.", key=key)
+    return samestep.InputError(expectation(problem, given), key=key)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
@@ -86,18 +77,7 @@ def parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
     except (TypeError, ValueError):
         return parameters_of(lambda *arguments, **keywords: None)
     defined = function.__init__ if inspect.isclass(function) else function
-    scope = getattr(inspect.unwrap(defined), "__globals__", {})
-    return [parameter.replace(annotation=_declared_type(parameter, scope)) for parameter in parameters]
-
-
-def _declared_type(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
-    if parameter.annotation is parameter.empty:
-        return bool if isinstance(parameter.default, bool) else Any
-    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
-    try:
-        return typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]
-    except (NameError, TypeError, SyntaxError):  # imported for type checkers only, or no type at all
-        return Any
+    return [parameter.replace(annotation=declared_type(defined, parameter)) for parameter in parameters]
 
 
 def named(parameters: Iterable[inspect.Parameter]) -> dict[str, inspect.Parameter]:
@@ -105,7 +85,7 @@ def named(parameters: Iterable[inspect.Parameter]) -> dict[str, inspect.Paramete
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def left_by(parameters: Iterable[inspect.Parameter], keywords: Collection[str]) -> list[inspect.Parameter]:
+def unbound_parameters(parameters: Iterable[inspect.Parameter], keywords: Collection[str]) -> list[inspect.Parameter]:
     """Those that remain once `keywords` are fixed. Any that follow a fixed one can be given by keyword only."""
     left, by_keyword = [], False
     for parameter in parameters:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import samestep
 from samestep.recipes.graph import entries
-from samestep.recipes.graph.blueprint import Blueprint, read_blueprint
 from samestep.recipes.graph.checking import checked_value, named, parameters_of
 from samestep.recipes.graph.entries import DatasetEntry, OutKey
+from samestep.recipes.graph.part_spec import PartSpec, read_part
 from samestep.recipes.graph.wiring import read_outputs
 
 COUNTERS = "counters"
@@ -22,8 +22,8 @@ _MOST_PROBES = 64
 
 
 @dataclass(frozen=True)
-class DatasetPlan:
-    blueprint: Blueprint
+class DatasetSpec:
+    part: PartSpec
     out: OutKey
     supplied: dict[str, Any]
     folder_key: str
@@ -31,15 +31,15 @@ class DatasetPlan:
     @property
     def declared_names(self) -> list[str] | None:
         """As far as they are known without the data."""
-        gives = getattr(self.blueprint.factory, "gives", ())
+        gives = getattr(self.part.factory, "gives", ())
         gives = list(gives) if isinstance(gives, Sequence) else []
         return gives or None if self.out is None else list(read_outputs(self.out, gives, None, "").names)
 
     def make(self) -> "Samples":
-        declared = named(parameters_of(self.blueprint.factory))
+        declared = named(parameters_of(self.part.factory))
         supplied = {}
         for name, value in self.supplied.items():
-            if name not in declared or (name in self.blueprint.arguments and (value is None or name != "data")):
+            if name not in declared or (name in self.part.arguments and (value is None or name != "data")):
                 continue
             if value is not None:
                 wants_text = isinstance(value, Path) and declared[name].annotation is str
@@ -48,14 +48,14 @@ class DatasetPlan:
             elif declared[name].default is declared[name].empty:
                 text = "this is needed. Add it to the config, or give options.data=FOLDER."
                 raise samestep.InputError(text, key="options.data")
-        return Samples(self.blueprint.make(_no_network, **supplied), self.out, self.blueprint.key)
+        return Samples(self.part.make(_no_network, **supplied), self.out, self.part.key)
 
 
 def _no_network(name: str) -> Any:
     raise AssertionError("a data set is read with no networks to name")
 
 
-def read_datasets(options: Mapping[str, Any]) -> tuple[DatasetPlan, dict[str, DatasetPlan]]:
+def read_datasets(options: Mapping[str, Any]) -> tuple[DatasetSpec, dict[str, DatasetSpec]]:
     """The training set, and the validation sets by name. A single one has the empty name."""
     if options.get("dataset") is None:
         raise samestep.InputError("this is needed, such as {type: my_data.py:MyDataset}.", key="options.dataset")
@@ -75,14 +75,14 @@ def read_datasets(options: Mapping[str, Any]) -> tuple[DatasetPlan, dict[str, Da
         supplied = {**both, "data": train_data if hold_out else folder, "training": False}
         val[name] = _read_dataset(keys, "options.val_dataset", supplied, "options.val_data" if folder else None)
     if hold_out:
-        _check_same_share(train.blueprint, val[""].blueprint)
+        _check_same_share(train.part, val[""].part)
     return train, val
 
 
-def _check_same_share(*sets: Blueprint) -> None:
+def _check_same_share(*sets: PartSpec) -> None:
     """Each set makes the cut by itself, so with two shares some files would be in both, or in neither."""
-    if all(blueprint.takes("val_share") for blueprint in sets):
-        train, val = (blueprint.value_of("val_share") for blueprint in sets)
+    if all(part.takes("val_share") for part in sets):
+        train, val = (part.value_of("val_share") for part in sets)
         if train != val:
             raise samestep.InputError(
                 f"the training set holds out {train} of the files, and this takes {val}. Give both the same share.",
@@ -90,13 +90,13 @@ def _check_same_share(*sets: Blueprint) -> None:
             )
 
 
-def _read_dataset(given: Mapping[str, Any], key: str, supplied: dict[str, Any], folder_key: str | None) -> DatasetPlan:
+def _read_dataset(given: Mapping[str, Any], key: str, supplied: dict[str, Any], folder_key: str | None) -> DatasetSpec:
     entry, rest = entries.split(DatasetEntry, given, key)
-    blueprint = read_blueprint("datasets", rest, key, (), own_keys=["out"], supplied=_SUPPLIED)
-    if folder_key and supplied["data"] is not None and not blueprint.takes("data"):
-        text = f"the data set '{blueprint.type_name}' has no parameter 'data' to take this folder."
+    part = read_part("datasets", rest, key, (), own_keys=["out"], supplied=_SUPPLIED)
+    if folder_key and supplied["data"] is not None and not part.takes("data"):
+        text = f"the data set '{part.type_name}' has no parameter 'data' to take this folder."
         raise samestep.InputError(text, key=folder_key)
-    return DatasetPlan(blueprint, entry.out, supplied, folder_key or "options.data")
+    return DatasetSpec(part, entry.out, supplied, folder_key or "options.data")
 
 
 class Sample(dict[str, Any]):
@@ -141,7 +141,7 @@ class Samples:
 
     def _first_readable(self) -> Sample:
         problem = "the data set is empty."
-        # The networks are to start from the seed, whatever the data set draws.
+        # What the data set draws here must not change the networks' first weights.
         with torch.random.fork_rng(devices=()):
             for index in range(0, len(self), -(-len(self) // _MOST_PROBES) or 1):
                 try:

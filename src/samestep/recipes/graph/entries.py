@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 import samestep
-from samestep.recipes.graph.checking import checked_model, hint, keys_of
+from samestep.kit import suggest
+from samestep.recipes.graph.checking import checked_model, keys_of
 
 Steps = Annotated[StrictInt, Field(ge=0)]
 Period = Annotated[StrictInt, Field(ge=1)]
@@ -26,7 +27,7 @@ class Timed(Entry):
     every: Period = 1
 
     @model_validator(mode="after")
-    def _comes(self) -> Self:
+    def _runs_at_some_step(self) -> Self:
         if not self.covers(self.after + -self.after % self.every):
             raise ValueError("it would never run: no multiple of 'every' lies between 'after' and 'before'")
         return self
@@ -126,12 +127,12 @@ def with_variables(options: Mapping[str, Any]) -> dict[str, Any]:
         if not (isinstance(value, str) and value.startswith("$") and value[1:].isidentifier()):
             return value
         if value[1:] not in variables:
-            raise samestep.InputError(f"options.vars has no '{value[1:]}'. {hint(value[1:], variables)}", key=key)
+            raise samestep.InputError(f"options.vars has no '{value[1:]}'. {suggest(value[1:], variables)}", key=key)
         unused.pop(value[1:], None)
         return variables[value[1:]]
 
     result = visit({**options, "vars": None}, "options")
     for name in unused:
         used = [other for other in variables if other not in unused]
-        raise samestep.InputError(f"nothing uses ${name}. {hint(name, used)}", key=f"options.vars.{name}")
+        raise samestep.InputError(f"nothing uses ${name}. {suggest(name, used)}", key=f"options.vars.{name}")
     return result

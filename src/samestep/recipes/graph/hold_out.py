@@ -8,7 +8,7 @@ from pydantic import Field
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-def lot(name: str) -> bytes:
+def shuffle_key(name: str) -> bytes:
     """A file's place in a shuffled order that neither a move nor new files change."""
     return hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest()
 

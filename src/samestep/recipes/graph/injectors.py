@@ -1,5 +1,6 @@
 """The injectors that belong to no family."""
 
+import contextlib
 import inspect
 from typing import Any, Literal
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.graph.checking import hint, left_by, named, parameters_of
-from samestep.recipes.graph.networks import in_evaluation_mode
+from samestep.kit import evaluation_mode, suggest
+from samestep.recipes.graph.checking import named, parameters_of, unbound_parameters
 from samestep.recipes.graph.parts import Injector
 
 
@@ -28,11 +29,11 @@ class Call(Injector):
         self._method, self._args, self._mode, self._ema = method, args or {}, mode, ema
         if not callable(getattr(network, method, None)):
             own = [name for name in dir(network) if name not in dir(Injector) and callable(getattr(network, name))]
-            raise samestep.InputError(f"the network has no such method. {hint(method, own)}", key="method")
+            raise samestep.InputError(f"the network has no such method. {suggest(method, own)}", key="method")
         parameters = self._parameters_of_method()
         for name in self._args.keys() - named(parameters).keys():
             if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-                text = f"the network's {method} does not take this. {hint(name, named(parameters))}"
+                text = f"the network's {method} does not take this. {suggest(name, named(parameters))}"
                 raise samestep.InputError(text, key=f"args.{name}")
 
     def _parameters_of_method(self) -> list[inspect.Parameter]:
@@ -40,12 +41,12 @@ class Call(Injector):
         return parameters_of(target.forward if isinstance(target, nn.Module) else target)
 
     def state_parameters(self) -> list[inspect.Parameter]:
-        return left_by(self._parameters_of_method(), self._args)
+        return unbound_parameters(self._parameters_of_method(), self._args)
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
         network = self.averaged(self.network) if self._ema else self.network
         target = network if self._method == "forward" else getattr(network, self._method)
-        with in_evaluation_mode(*([network] if self._mode == "eval" else [])):
+        with evaluation_mode(network) if self._mode == "eval" else contextlib.nullcontext():
             return target(*inputs, **named_inputs, **self._args)
 
 

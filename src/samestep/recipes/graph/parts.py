@@ -14,17 +14,17 @@ import samestep
 from samestep.serving import Traceable
 
 
-class Scene(Protocol):
+class ActiveContext(Protocol):
     """What the graph is doing at the moment: a pass over a batch, or a round of hooks."""
 
     pictures_due: bool
 
-    def teaches(self, part: nn.Module) -> bool: ...
-    def note(self, kind: str, part: nn.Module, name: str, value: Any) -> None: ...
+    def will_update(self, part: nn.Module) -> bool: ...
+    def record(self, kind: str, part: "Part", name: str, value: Any) -> None: ...
     def averaged(self, network: nn.Module) -> nn.Module: ...
 
 
-current_scene: ContextVar[Scene | None] = ContextVar("current_scene", default=None)
+current_context: ContextVar[ActiveContext | None] = ContextVar("current_context", default=None)
 
 
 class Part(nn.Module):
@@ -48,53 +48,53 @@ class Part(nn.Module):
     @property
     def is_learning(self) -> bool:
         """Whether this pass ends in a call of `after_update`: not in evaluation, nor in another network's phase."""
-        return (scene := current_scene.get()) is not None and scene.teaches(self)
+        return (context := current_context.get()) is not None and context.will_update(self)
 
     @property
     def pictures_due(self) -> bool:
         """Whether `log_image` and `log_histogram` write anything now: in evaluation, and at `pictures_every`."""
-        return (scene := current_scene.get()) is not None and scene.pictures_due
+        return (context := current_context.get()) is not None and context.pictures_due
 
     def add_sums(self, **tensors: Tensor | float) -> None:
         """Added up over the step's micro-batches, for this part's `after_update`."""
-        self._note("sums", tensors)
+        self._record("sums", tensors)
 
     def add_gather(self, **tensors: Tensor) -> None:
         """Joined along the first dimension in micro-batch order, for this part's `after_update`."""
-        self._note("gather", tensors)
+        self._record("gather", tensors)
 
     def log_value(self, name: str, value: Tensor | float) -> None:
         """Logged as `OWNER/name`, where the owner is the network, injector or loss as the config names it."""
-        self._note("value", {name: value})
+        self._record("value", {name: value})
 
     def log_image(self, name: str, images: Tensor) -> None:
         """As `Task.log_image`, under `OWNER/name`."""
-        self._note("image", {name: images})
+        self._record("image", {name: images})
 
     def log_histogram(self, name: str, values: Tensor) -> None:
-        self._note("histogram", {name: values})
+        self._record("histogram", {name: values})
 
     def averaged(self, network: nn.Module) -> nn.Module:
         """The twin of one of the graph's networks that holds the EMA weights. An error if the run keeps none."""
-        if (scene := current_scene.get()) is None:
+        if (context := current_context.get()) is None:
             raise samestep.InputError("The averaged weights can be reached only while a graph trains or evaluates.")
-        return scene.averaged(network)
+        return context.averaged(network)
 
-    def _note(self, kind: str, values: Mapping[str, Any]) -> None:
-        if (scene := current_scene.get()) is not None:
+    def _record(self, kind: str, values: Mapping[str, Any]) -> None:
+        if (context := current_context.get()) is not None:
             for name, value in values.items():
-                scene.note(kind, self, name, value)
+                context.record(kind, self, name, value)
 
 
 class Network(Part):
     """Its keys in the task's state dict start with its name in the config."""
 
     def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Turn the keys of a public file into this network's. Its own keys must pass unchanged."""
+        """Turnthe keys of a public file into this network's. Its own keys must pass unchanged."""
         return weights
 
     def export_weights(self, weights: dict[str, Any], layout: str | None) -> dict[str, Any]:
-        """Turn its own keys into those that other tools expect. `layout` is the user's choice among several."""
+        """Turnits own keys into those that other tools expect. `layout` is the user's choice among several."""
         if layout is not None:
             raise samestep.InputError(f"{type(self).__name__} has only one layout of keys. Leave out 'layout'.")
         return weights
@@ -131,7 +131,7 @@ class Evaluator(Part):
     """
 
     def summarize(self, totals: dict[str, Any]) -> Mapping[str, Any]:
-        """Turn this evaluator's totals over the validation set into the numbers to log."""
+        """Turnthis evaluator's totals over the validation set into the numbers to log."""
         return totals
 
 

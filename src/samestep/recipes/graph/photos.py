@@ -12,7 +12,7 @@ from PIL import Image
 import samestep
 from samestep.kit import is_folder, normal_name, visible_entries
 from samestep.recipes.common.images import IMAGE_EXTENSIONS, list_images, open_rgb
-from samestep.recipes.graph.hold_out import count_held_out, lot
+from samestep.recipes.graph.hold_out import count_held_out, shuffle_key
 from samestep.serving import Answer
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _listed(root: Path, leave_out: Path | None = None) -> Photos:
     if not files:
         raise samestep.InputError(f"{root} has no images ({' '.join(IMAGE_EXTENSIONS)}).", key="data")
     skip = len(root.parts)
-    return Photos(root, sorted(files, key=lambda file: lot(normal_name("/".join(file.parts[skip:])))))
+    return Photos(root, sorted(files, key=lambda file: shuffle_key(normal_name("/".join(file.parts[skip:])))))
 
 
 @samestep.cached

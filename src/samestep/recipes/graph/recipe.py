@@ -12,7 +12,7 @@ import samestep
 from samestep.recipes.graph import checks, entries
 from samestep.recipes.graph.data import Samples, collate, read_datasets
 from samestep.recipes.graph.networks import Networks, load_pretrained
-from samestep.recipes.graph.plan import Plan, read_plan
+from samestep.recipes.graph.spec import GraphSpec, read_spec
 from samestep.recipes.graph.task import make_graph
 
 logger = logging.getLogger(__name__)
@@ -36,34 +36,34 @@ def build(
 ) -> samestep.Job:
     """The job that a graph describes. docs/graph.md explains each option."""
     options = entries.with_variables(locals())
-    # From the cheapest check to the dearest work: keys, then the data's names, then the networks.
-    plan = read_plan(options)
-    checks.check_networks(plan)
-    train_plan, val_plans = read_datasets(options)
-    train = train_plan.make()
-    val = {name: val_plan.make() for name, val_plan in val_plans.items()}
-    checks.check_names(plan, train.names, [samples.names for samples in val.values()])
+    # The cheapest checks first: keys, then the data's names, then the networks.
+    spec = read_spec(options)
+    checks.check_networks(spec)
+    train_spec, val_specs = read_datasets(options)
+    train = train_spec.make()
+    val = {name: val_spec.make() for name, val_spec in val_specs.items()}
+    checks.check_names(spec, train.names, [samples.names for samples in val.values()])
     if trim and not any(f"{name}_lengths" in train.names for name in train.names):
         raise samestep.InputError("the data set gives no pair of 'x' and 'x_lengths' to trim by.", key="options.trim")
-    if plan.evaluators and not val:
+    if spec.evaluators and not val:
         logger.warning("There is no validation set, so the evaluators never run. Give options.val_data.")
-    if plan.pictures and not val and plan.pictures_every is None:
+    if spec.pictures and not val and spec.pictures_every is None:
         logger.warning("There is no validation set, so no picture is drawn. Give options.pictures_every.")
     sort_key = _length_in(train) if sort_by_length else None
 
-    made = Networks(plan.networks)
-    graph = make_graph(plan, made, counters=train.has_counters)
-    checks.check_trainable(plan, made.built)
+    made = Networks(spec.networks)
+    graph = make_graph(spec, made, counters=train.has_counters)
+    checks.check_trainable(spec, made.built)
     return samestep.Job(
         graph,
         train=train,
         val=val.get("", val or None),
         collate=functools.partial(collate, trim=trim),
-        # Mappings are compared without their order, which here decides the result.
-        metadata={"order": [f"{phase.name}.{node.name}" for phase in plan.phases for node in phase.nodes]},
-        harmless_options=["pictures", "pictures_every", "predict", *(f"networks.{n}.weights" for n in plan.networks)],
+        # A resume compares options without their order, but the order of phases and nodes decides the result.
+        metadata={"order": [f"{phase.name}.{node.name}" for phase in spec.phases for node in phase.nodes]},
+        harmless_options=["pictures", "pictures_every", "predict", *(f"networks.{n}.weights" for n in spec.networks)],
         sort_key=sort_key,
-        initialize=functools.partial(_load_weights, plan, made),
+        initialize=functools.partial(_load_weights, spec, made),
     )
 
 
@@ -73,8 +73,8 @@ def _length_in(samples: Samples) -> Callable[[int], Any]:
     return length
 
 
-def _load_weights(plan: Plan, networks: Networks) -> None:
-    # A wrapper first, so that the file of a network inside it has the last word.
+def _load_weights(spec: GraphSpec, networks: Networks) -> None:
+    # A wrapper first, so that the file of a network inside it overwrites the wrapper's.
     for name in reversed(networks.built):
-        if (weights := plan.networks[name].entry.weights) is not None:
+        if (weights := spec.networks[name].entry.weights) is not None:
             load_pretrained(name, networks(name), weights)

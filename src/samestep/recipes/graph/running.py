@@ -1,7 +1,7 @@
-"""One turn's nodes, run over the state."""
+"""One stage's nodes, run over the state."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.graph.checking import placed_at
-from samestep.recipes.graph.plan import Node
-from samestep.recipes.graph.program import Turn
-from samestep.recipes.graph.scene import Scene
+from samestep.kit import is_scalar
+from samestep.recipes.graph.checking import errors_at
+from samestep.recipes.graph.context import RunContext
+from samestep.recipes.graph.spec import NodeSpec
+from samestep.recipes.graph.stages import Stage
 from samestep.recipes.graph.wiring import Inputs
 
 
 @dataclass
-class Outcome:
+class StageResult:
     total: Tensor | None = None
     """The weighted sum of the losses that ran."""
     weight: Any = None
@@ -29,23 +30,23 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Actor:
-    """A node's part, once it is made."""
+class Node:
+    """An injector, loss, evaluator or picture, built."""
 
     call: nn.Module
     inputs: Inputs
 
 
-def run_turn(
-    turn: Turn, state: dict[str, Any], actor: Callable[[Node], Actor], scene: Scene, step: int, device: torch.device
-) -> Outcome:
+def run_stage(
+    stage: Stage, state: dict[str, Any], nodes: Mapping[str, Node], context: RunContext, step: int, device: torch.device
+) -> StageResult:
     """Changes `state`: it gains the nodes' outputs, and loses each name once nothing later reads it."""
-    outcome = Outcome()
-    for node, kept in zip(turn.nodes, turn.kept, strict=True):
-        scene.running = node.name
+    outcome = StageResult()
+    for node, kept in zip(stage.nodes, stage.kept, strict=True):
+        context.running = node.name
         try:
-            with placed_at(node.key):
-                result = _call(node, actor(node), state, device)
+            with errors_at(node.key):
+                result = _call(node, nodes[node.key], state, device)
         except Exception as error:
             error.add_note(f"It was raised in {node.key}.")
             raise
@@ -55,51 +56,51 @@ def run_turn(
             named = result if isinstance(result, Mapping) else {} if result is None else {node.name: result}
             outcome.results |= {f"{node.name}:{name}": value for name, value in named.items()}
         elif node.kind == "pictures" and result is not None:
-            scene.draw("image", node.name, result)
+            context.draw("image", node.name, result)
         if node.outputs.picks:
             state |= node.outputs.take(result)
         del result
         for name in state.keys() - kept:
             del state[name]
-    outcome.values |= scene.take_values()
+    outcome.values |= context.take_values()
     return outcome
 
 
-def _call(node: Node, actor: Actor, state: Mapping[str, Any], device: torch.device) -> Any:
-    for name in actor.inputs.names:
+def _call(node: NodeSpec, built: Node, state: Mapping[str, Any], device: torch.device) -> Any:
+    for name in built.inputs.names:
         if name not in state:
             text = f"this batch has no '{name}'. If only some have it, list it under the phase's 'requires'."
             raise samestep.InputError(text, key=node.inputs.key)
-    take = state.__getitem__ if node.entry.autocast else lambda name: _widened(state[name])
-    arguments = [take(name) for name in actor.inputs.positional]
-    keywords = {parameter: take(name) for parameter, name in actor.inputs.keywords.items()}
+    take = state.__getitem__ if node.entry.autocast else lambda name: _as_float32(state[name])
+    arguments = [take(name) for name in built.inputs.positional]
+    keywords = {parameter: take(name) for parameter, name in built.inputs.keywords.items()}
     with contextlib.ExitStack() as switches:
         if not node.entry.autocast:
             switches.enter_context(torch.autocast(device.type, enabled=False))
         if node.kind == "pictures" or (node.kind == "injectors" and not node.entry.grad):
             switches.enter_context(torch.no_grad())
         try:
-            return actor.call(*arguments, **keywords)
+            return built.call(*arguments, **keywords)
         except RuntimeError as error:
             if node.kind != "losses" or torch.is_grad_enabled() or "does not require grad" not in str(error):
                 raise
         with torch.enable_grad():  # a gradient penalty, in evaluation
-            return actor.call(*arguments, **keywords)
+            return built.call(*arguments, **keywords)
 
 
-def _widened(value: Any) -> Any:
+def _as_float32(value: Any) -> Any:
     is_narrow = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
     return value.float() if is_narrow else value
 
 
-def _add_loss(outcome: Outcome, node: Node, result: Any, step: int) -> None:
+def _add_loss(outcome: StageResult, node: NodeSpec, result: Any, step: int) -> None:
     entries = dict(result) if isinstance(result, Mapping) else {"loss": result}
     loss, weight = entries.pop("loss", None), entries.pop("weight", None)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         text = f"a loss must return its mean over the batch, or a dict with that under 'loss'; found {found}."
         raise samestep.InputError(text, key=node.key)
-    loss = _widened(loss.reshape(()) if loss.dim() else loss)
+    loss = _as_float32(loss.reshape(()) if loss.dim() else loss)
     for pick in node.outputs.picks:
         entries.pop(pick.entry, None)
     values = {node.name: loss.detach()} | {f"{node.name}/{name}": v for name, v in entries.items() if _is_for_log(v)}
@@ -114,7 +115,7 @@ def _add_loss(outcome: Outcome, node: Node, result: Any, step: int) -> None:
 
 
 def _is_for_log(value: Any) -> bool:
-    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, int | float | samestep.Mean)
+    return is_scalar(value) or isinstance(value, samestep.Mean)
 
 
 def as_scalars(values: Mapping[str, Any], batch_weight: Any) -> dict[str, Any]:

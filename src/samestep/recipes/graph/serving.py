@@ -9,12 +9,12 @@ from pydantic import Field
 from torch import nn
 
 import samestep
+from samestep.kit import load_into, suggest
 from samestep.recipes.graph import entries, registry
-from samestep.recipes.graph.blueprint import read_blueprint
-from samestep.recipes.graph.checking import hint
-from samestep.recipes.graph.networks import Networks, under, with_versions
+from samestep.recipes.graph.networks import Networks, under
+from samestep.recipes.graph.part_spec import read_part
 from samestep.recipes.graph.parts import Network
-from samestep.recipes.graph.plan import NetworkPlan, read_networks
+from samestep.recipes.graph.spec import NetworkSpec, read_networks
 from samestep.serving import Exports, Predictor, SavedModel, Traceable
 
 Shape = Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)]
@@ -31,8 +31,8 @@ def predictor(model: SavedModel, **keys: Any) -> Predictor:
             f"such as type=NAME network=NAME. The types are {', '.join(registry.catalog()['predictors'])} "
             "and your own file.py:name."
         )
-    plans = read_networks(options["networks"])
-    made = read_blueprint("predictors", given, "options.predict", plans).make(_Saved(plans, model))
+    specs = read_networks(options["networks"])
+    made = read_part("predictors", given, "options.predict", specs).make(_Saved(specs, model))
     if not isinstance(made, Predictor):
         text = f"it must subclass samestep.serving.Predictor; {type(made).__name__} does not."
         raise samestep.InputError(text, key="options.predict.type")
@@ -44,12 +44,14 @@ def exports(
 ) -> Exports:
     """One network: the one that predicts, or else the first that was trained. `example` is an input's shape."""
     options = entries.with_variables(model.options)
-    plans = read_networks(options["networks"])
-    name = network or _chief(plans, options.get("predict"), model.weights)
-    if name not in plans:
-        raise samestep.InputError(f"network: the graph has no '{name}'. {hint(name, plans)}")
-    module = _Saved(plans, model)(name)
-    weights = with_versions(module, under(name, model.weights))
+    specs = read_networks(options["networks"])
+    name = network or _main_network(specs, options.get("predict"), model.weights)
+    if name not in specs:
+        raise samestep.InputError(f"network: the graph has no '{name}'. {suggest(name, specs)}")
+    module = _Saved(specs, model)(name)
+    weights = module.state_dict()  # it carries the modules' versions, without which some refuse to load
+    weights.clear()
+    weights.update(under(name, model.weights))
     if isinstance(module, Network):
         weights = module.export_weights(weights, layout)
     elif layout is not None:
@@ -57,10 +59,10 @@ def exports(
     return Exports(weights, functools.partial(_traceable, name, module, example))
 
 
-def _chief(plans: Mapping[str, NetworkPlan], predict: Any, weights: Mapping[str, Any]) -> str:
-    learners = [name for name, plan in plans.items() if not plan.entry.frozen and under(name, weights)]
-    named = [value for value in predict.values() if value in learners] if isinstance(predict, Mapping) else []
-    return (named or learners or list(plans))[0]
+def _main_network(specs: Mapping[str, NetworkSpec], predict: Any, weights: Mapping[str, Any]) -> str:
+    trained = [name for name, spec in specs.items() if not spec.entry.frozen and under(name, weights)]
+    named = [value for value in predict.values() if value in trained] if isinstance(predict, Mapping) else []
+    return (named or trained or list(specs))[0]
 
 
 def _traceable(name: str, module: nn.Module, example: list[int] | None) -> Traceable:
@@ -80,15 +82,15 @@ def _traceable(name: str, module: nn.Module, example: list[int] | None) -> Trace
 class _Saved(Networks):
     """With the run's weights, on the device, in evaluation mode."""
 
-    def __init__(self, plans: Mapping[str, NetworkPlan], model: SavedModel) -> None:
-        super().__init__(plans, filled_later=True)
+    def __init__(self, specs: Mapping[str, NetworkSpec], model: SavedModel) -> None:
+        super().__init__(specs, filled_later=True)
         self._model = model
 
     def __call__(self, name: str) -> nn.Module:
         if name not in self.built:
             network = super().__call__(name)
             try:
-                network.load_state_dict(with_versions(network, under(name, self._model.weights)))
+                load_into(network, under(name, self._model.weights))
             except RuntimeError as error:
                 text = f"The run's weights do not fit '{name}'. Has its code changed? {error!s:.600}"
                 raise samestep.InputError(text) from None

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import samestep
-from samestep.recipes.graph.checking import hint, named
+from samestep.kit import suggest
+from samestep.recipes.graph.checking import named
 from samestep.recipes.graph.entries import InKey, OutKey
 
 
@@ -34,7 +35,7 @@ class Inputs:
         keywords |= zip(later, self.positional[count:], strict=False)
         for name in keywords:
             if name not in declared and inspect.Parameter.VAR_KEYWORD not in kinds:
-                raise samestep.InputError(f"{owner} takes no '{name}'. {hint(name, declared)}", key=self.key)
+                raise samestep.InputError(f"{owner} takes no '{name}'. {suggest(name, declared)}", key=self.key)
         for parameter in [*slots[len(self.positional) :], *(declared[name] for name in later)]:
             if parameter.default is parameter.empty and parameter.name not in keywords:
                 text = f"{owner} takes {takes}, and nothing is given for '{parameter.name}'."
@@ -78,7 +79,9 @@ class Outputs:
         for name, entry, position in self.picks:
             if isinstance(result, Mapping):
                 if entry not in result:
-                    raise samestep.InputError(f"the result has no '{entry}'. {hint(entry, result)}", key=self.key)
+                    raise samestep.InputError(
+                        f"the result has no '{entry}'. {suggest(entry, map(str, result))}", key=self.key
+                    )
                 taken[name] = result[entry]
             elif position is None or position >= len(parts):
                 raise samestep.InputError(

@@ -1,10 +1,8 @@
 """COCO 2017's instances, painted as masks of PASCAL VOC's classes."""
 
 import contextlib
-import hashlib
 import json
 import logging
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep import InputError, SampleError, cached
+from samestep.kit import cache_path, save_cache
 from samestep.recipes.common.extras import import_extra
 from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.common.images import cached_rgb
@@ -92,21 +91,12 @@ def _cached_records(annotations: Path) -> list[_Record]:
     """The cache spares every later run, and every other process of this one, the large annotation file."""
     status = annotations.stat()
     key = repr((_CACHE_VERSION, str(annotations.resolve()), status.st_size, status.st_mtime_ns))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "samestep" / "segmentation"
-    cache = folder / f"coco-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"
+    cache = cache_path("segmentation/coco-", key.encode())
     with contextlib.suppress(OSError, ValueError, TypeError):
         return [_Record(*row) for row in json.loads(cache.read_bytes())]
-    logger.info("Reading %s; the result is cached in %s.", annotations, folder)
+    logger.info("Reading %s; the result is cached in %s.", annotations, cache.parent)
     records = _read_records(annotations)
-    partial = cache.with_suffix(f".{os.urandom(4).hex()}.partial")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(records))
-        partial.replace(cache)
-    except OSError as error:
-        logger.warning("Cannot write %s: %s. XDG_CACHE_HOME names another place.", cache, error.strerror)
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    save_cache(cache, records)
     return records
 
 

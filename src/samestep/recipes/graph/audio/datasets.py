@@ -12,7 +12,7 @@ import samestep
 from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.graph.audio import listing
 from samestep.recipes.graph.audio.files import AUDIO_EXTENSIONS, Channels, libraries, list_audio, read_audio, read_span
-from samestep.recipes.graph.hold_out import Share, count_held_out, lot
+from samestep.recipes.graph.hold_out import Share, count_held_out, shuffle_key
 from samestep.recipes.graph.parts import Dataset
 
 logger = logging.getLogger(__name__)
@@ -98,7 +98,9 @@ class AudioFolder(Dataset):
             what = f"the last {val_share:.0%} of the only file is"
         else:
             count = count_held_out(len(stretches), val_share)
-            held = set(sorted(stretches, key=lambda stretch: lot(listing.name_in(self.root, stretch.file)))[:count])
+            held = set(
+                sorted(stretches, key=lambda stretch: shuffle_key(listing.name_in(self.root, stretch.file)))[:count]
+            )
             own = [stretch for stretch in stretches if (stretch in held) != self.training]
             what = f"{count} of the {len(stretches)} files are"
         if not self.training:

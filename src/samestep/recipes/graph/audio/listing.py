@@ -1,7 +1,6 @@
 """Which files a data set has, and how long they are."""
 
 import contextlib
-import hashlib
 import json
 import logging
 import os
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import samestep
-from samestep.kit import normal_name
+from samestep.kit import cache_path, normal_name, save_cache
 from samestep.recipes.graph.audio.files import AUDIO_EXTENSIONS, duration
 
 logger = logging.getLogger(__name__)
@@ -62,8 +61,7 @@ def durations(files: Sequence[Path], source: Path) -> list[float]:
     """In seconds, and 0 for a file that cannot be read. Those of a large set are kept for later runs."""
     if len(files) < _WORTH_CACHING:
         return [_duration_or_zero(file) for file in files]
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "samestep" / "audio"
-    cache = folder / f"{hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:24]}.json"
+    cache = cache_path("audio/", os.fsencode(source.resolve()))
     known: dict[str, float] = {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         known = {stamp: float(seconds) for stamp, seconds in dict(json.loads(cache.read_bytes())).items()}
@@ -72,7 +70,7 @@ def durations(files: Sequence[Path], source: Path) -> list[float]:
     with ThreadPoolExecutor(8) as pool:
         known.update(zip(new, pool.map(_duration_or_zero, new.values()), strict=True))
     if any(known[stamp] for stamp in new):
-        _save(cache, {stamp: known[stamp] for stamp in stamps})
+        save_cache(cache, {stamp: known[stamp] for stamp in stamps})
     return [known[stamp] for stamp in stamps]
 
 
@@ -89,15 +87,3 @@ def _stamp(file: Path) -> str:
     except OSError:
         return str(file)
     return f"{status.st_size} {status.st_mtime_ns} {file}"
-
-
-def _save(cache: Path, content: dict[str, float]) -> None:
-    partial = cache.with_suffix(f".{os.urandom(4).hex()}.partial")
-    try:
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(content))
-        partial.replace(cache)
-    except OSError as error:
-        logger.warning("Cannot write %s: %s. XDG_CACHE_HOME names another place.", cache, error.strerror)
-        with contextlib.suppress(OSError):
-            partial.unlink()

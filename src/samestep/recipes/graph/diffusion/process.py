@@ -8,8 +8,8 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 import samestep
+from samestep.kit import evaluation_mode
 from samestep.recipes.graph.diffusion.chain import Chain, Schedule, signal_shares
-from samestep.recipes.graph.networks import in_evaluation_mode
 from samestep.recipes.graph.parts import Injector, Loss
 
 Method = Literal["ancestral", "ddim"]
@@ -127,7 +127,7 @@ class Sampler(Injector):
     @torch.no_grad()
     def forward(self, like: Tensor, condition: Tensor | None = None, strengths: Tensor | None = None) -> Tensor:
         network = self.averaged(self.network) if self.ema else self.network
-        with in_evaluation_mode(network):  # dropout would spoil the samples of a training step
+        with evaluation_mode(network):  # dropout would spoil the samples of a training step
             return self._sampling(
                 conditioned(network, condition, strengths),
                 lambda: torch.randn(like.shape, dtype=like.dtype, device=like.device),

@@ -10,8 +10,16 @@ from typing import Any
 from torch import nn
 
 import samestep
+from samestep.kit import suggest
 from samestep.recipes.graph import registry
-from samestep.recipes.graph.checking import checked_value, hint, left_by, named, parameters_of, placed_at, unknown_key
+from samestep.recipes.graph.checking import (
+    checked_value,
+    errors_at,
+    named,
+    parameters_of,
+    unbound_parameters,
+    unknown_key,
+)
 from samestep.recipes.graph.entries import as_mapping
 from samestep.recipes.graph.parts import Injector
 
@@ -30,7 +38,7 @@ class Function(nn.Module):
 
 
 @dataclass(frozen=True, eq=False)
-class Blueprint:
+class PartSpec:
     key: str
     type_name: str
     factory: Callable[..., Any]
@@ -39,7 +47,7 @@ class Blueprint:
     arguments: dict[str, Any] = field(default_factory=dict)
     networks: dict[str, str] = field(default_factory=dict)
     """The parameters that take a network, with its name."""
-    inner: dict[str, "Blueprint"] = field(default_factory=dict)
+    inner: dict[str, "PartSpec"] = field(default_factory=dict)
     """The parameters that take an injector."""
 
     @property
@@ -55,9 +63,9 @@ class Blueprint:
     def state_parameters(self) -> list[inspect.Parameter]:
         """Those of the part's call that the state fills."""
         if not self.is_function:
-            part: Any = self.factory
-            return parameters_of(part.forward if hasattr(part, "forward") else part.__call__)[1:]
-        return left_by(parameters_of(self.factory), [*self.arguments, *self.networks, *self.inner])
+            kind: Any = self.factory
+            return parameters_of(kind.forward if hasattr(kind, "forward") else kind.__call__)[1:]
+        return unbound_parameters(parameters_of(self.factory), [*self.arguments, *self.networks, *self.inner])
 
     def make(self, network: Callable[[str], nn.Module], **supplied: Any) -> Any:
         arguments = self.arguments | {name: inner.make(network) for name, inner in self.inner.items()} | supplied
@@ -72,7 +80,7 @@ class Blueprint:
                 )
         if self.is_function:
             return Function(self.factory, arguments)
-        with placed_at(self.key):
+        with errors_at(self.key):
             return self.factory(**arguments)
 
 
@@ -82,7 +90,7 @@ def _module_classes(annotation: Any) -> tuple[type, ...]:
     return tuple(member for member in members if isinstance(member, type) and issubclass(member, nn.Module))
 
 
-def read_blueprint(
+def read_part(
     kind: str,
     given: Mapping[str, Any],
     key: str,
@@ -90,7 +98,7 @@ def read_blueprint(
     *,
     own_keys: Sequence[str] = (),
     supplied: Collection[str] = (),
-) -> Blueprint:
+) -> PartSpec:
     """`own_keys` are those that the graph has taken out, and `supplied` the parameters that it fills in itself."""
     given = dict(given)
     type_ = given.pop("type", None) or ("call" if kind == "injectors" and "network" in given else None)
@@ -100,10 +108,10 @@ def read_blueprint(
     if kind == "networks" and isinstance(type_, nn.Module):
         for name in given:
             raise unknown_key(key, name, own_keys)
-        return Blueprint(key, type(type_).__name__, lambda: type_, is_function=False)
+        return PartSpec(key, type(type_).__name__, lambda: type_, is_function=False)
     factory = registry.find(kind, type_, f"{key}.type")
     type_name = type_ if isinstance(type_, str) else getattr(type_, "__name__", type(type_).__name__)
-    blueprint = Blueprint(key, type_name, factory, kind in _CALLED_ON_STATE and not inspect.isclass(factory))
+    part = PartSpec(key, type_name, factory, kind in _CALLED_ON_STATE and not inspect.isclass(factory))
     parameters = parameters_of(factory)
     declared = named(parameters)
     # As everywhere in a config, null means the default, unless it is a value that the parameter takes.
@@ -112,32 +120,32 @@ def read_blueprint(
     }
     for name, value in given.items():
         if name in declared:
-            _read_argument(blueprint, declared[name], value, networks)
+            _read_argument(part, declared[name], value, networks)
         elif any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
-            blueprint.arguments[name] = value
+            part.arguments[name] = value
         else:
             raise unknown_key(key, name, [*(other for other in declared if other not in supplied), *own_keys])
     for name, parameter in declared.items():
-        is_state = blueprint.is_function and not _module_classes(parameter.annotation)
+        is_state = part.is_function and not _module_classes(parameter.annotation)
         if parameter.default is parameter.empty and name not in given and name not in supplied and not is_state:
             raise samestep.InputError(f"'{type_name}' needs the key '{name}'.", key=key)
-    return blueprint
+    return part
 
 
 def _takes_none(parameter: inspect.Parameter) -> bool:
     return parameter.annotation is Any or type(None) in typing.get_args(parameter.annotation)
 
 
-def _read_argument(blueprint: Blueprint, parameter: inspect.Parameter, value: Any, networks: Collection[str]) -> None:
-    name, key = parameter.name, f"{blueprint.key}.{parameter.name}"
+def _read_argument(part: PartSpec, parameter: inspect.Parameter, value: Any, networks: Collection[str]) -> None:
+    name, key = parameter.name, f"{part.key}.{parameter.name}"
     classes = _module_classes(parameter.annotation)
     if value is None:
-        blueprint.arguments[name] = None
+        part.arguments[name] = None
     elif classes == (Injector,):
-        blueprint.inner[name] = read_blueprint("injectors", as_mapping(value, key), key, networks)
+        part.inner[name] = read_part("injectors", as_mapping(value, key), key, networks)
     elif isinstance(value, str) and value in networks and (classes or (name, parameter.annotation) == ("network", Any)):
-        blueprint.networks[name] = value
+        part.networks[name] = value
     elif isinstance(value, str) and classes and str not in typing.get_args(parameter.annotation):
-        raise samestep.InputError(f"there is no network '{value}'. {hint(value, networks)}", key=key)
+        raise samestep.InputError(f"there is no network '{value}'. {suggest(value, networks)}", key=key)
     else:
-        blueprint.arguments[name] = checked_value(parameter.annotation, value, key)
+        part.arguments[name] = checked_value(parameter.annotation, value, key)

@@ -8,46 +8,47 @@ import torch
 from torch import Tensor, nn
 
 import samestep
-from samestep.recipes.graph.parts import Part, current_scene
+from samestep.recipes.graph.parts import Part, current_context
 
 if TYPE_CHECKING:
     from samestep.recipes.graph.task import Graph
 
 
-class Scene:
+class RunContext:
+    """One pass over a batch, or one round of hooks. `updated` are the parts whose `after_update` will follow."""
+
     def __init__(
-        self, graph: "Graph", *, pictures_due: bool, picture_prefix: str = "", learners: Collection[nn.Module] = ()
+        self, graph: "Graph", *, pictures_due: bool, picture_prefix: str = "", updated: Collection[nn.Module] = ()
     ) -> None:
         self._graph = graph
-        self._learners = learners
+        self._updated = updated
         self._picture_prefix = picture_prefix
         self._values: dict[str, list[Any]] = {}
         self.pictures_due = pictures_due
         self.running = ""
-        """The name of the node in progress, which owns the parts that the task does not hold."""
+        """The name of the node in progress. A part that is no submodule of the task logs under it."""
         self.sums: dict[str, Tensor] = {}
         self.gather: dict[str, Tensor] = {}
 
     @contextlib.contextmanager
-    def playing(self) -> Iterator["Scene"]:
-        token = current_scene.set(self)
+    def activate(self) -> Iterator["RunContext"]:
+        token = current_context.set(self)
         try:
             yield self
         finally:
-            current_scene.reset(token)
+            current_context.reset(token)
 
-    def teaches(self, part: nn.Module) -> bool:
-        return part.training and part in self._learners
+    def will_update(self, part: nn.Module) -> bool:
+        return part.training and part in self._updated
 
-    def note(self, kind: str, part: nn.Module, name: str, value: Any) -> None:
-        path, owner = self._graph._homes.get(part, ("", self.running))
+    def record(self, kind: str, part: Part, name: str, value: Any) -> None:
+        path, owner = self._graph._part_names.get(part, ("", self.running))
         value = value.detach() if isinstance(value, Tensor) else value
         if kind == "value":
             self._values.setdefault(f"{owner}/{name}", []).append(value)
         elif kind in ("image", "histogram"):
-            # A picture's own name is all that it needs.
             self.draw(kind, f"{owner}/{name}" if name else owner, value)
-        elif self.teaches(part):
+        elif self.will_update(part):
             key, kept = f"{path}:{name}", self.sums if kind == "sums" else self.gather
             if key in kept:  # the part has run before in this pass
                 value = kept[key] + value if kind == "sums" else torch.cat([kept[key], value])
@@ -60,8 +61,8 @@ class Scene:
 
     def take_values(self) -> dict[str, Any]:
         """One that was logged several times is their mean."""
-        noted, self._values = self._values, {}
-        return {name: values[0] if len(values) == 1 else sum(values) / len(values) for name, values in noted.items()}
+        recorded, self._values = self._values, {}
+        return {name: values[0] if len(values) == 1 else sum(values) / len(values) for name, values in recorded.items()}
 
     def averaged(self, network: nn.Module) -> nn.Module:
         graph = self._graph
@@ -74,10 +75,10 @@ class Scene:
                 f"'{self.running}' calls the averaged weights, which ema.device keeps elsewhere. Remove that key, "
                 "or evaluate the average with eval.weights=ema."
             )
-        tell_step([module for module in twin.modules() if isinstance(module, Part)], graph)
+        set_step([module for module in twin.modules() if isinstance(module, Part)], graph)
         return twin
 
 
-def tell_step(parts: Collection[nn.Module], task: samestep.Task) -> None:
+def set_step(parts: Collection[Part], task: samestep.Task) -> None:
     for part in parts:
-        vars(part).update(step=task.step, total_steps=task.total_steps)
+        part.step, part.total_steps = task.step, task.total_steps
