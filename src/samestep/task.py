@@ -269,6 +269,18 @@ class Task(nn.Module):
 
 
 @dataclass(frozen=True, eq=False)
+class ImportedState:
+    """Where another program's run had got to. `Job.initialize` loads its weights."""
+
+    step: int
+    samples_seen: int | None = None
+    optimizers: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
+    """By phase and parameter name, the entries of `torch.optim`'s SGD or Adam."""
+    average: dict[str, Any] = field(default_factory=dict)
+    """Any part of the EMA's state dict."""
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
     """A task with its data: map-style data sets, of which `val` may be a dict of several."""
 
@@ -293,6 +305,8 @@ class Job:
     """From a phase's module, placed and sharded, to its optimiser or a list of them."""
     schedule: Callable[[int, int], float] | None = None
     """From the steps done and the run's length to a factor on each group's own rate."""
+    import_state: Callable[[int], ImportedState | None] | None = None
+    """Internal. Given the steps in an epoch, it says where a new run is to begin."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.task, Task):

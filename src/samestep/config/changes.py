@@ -11,7 +11,7 @@ from samestep.settings import flatten
 _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
     "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
-    "sharding", "sharding_units", "activation_checkpointing", "cache", "profile",
+    "sharding", "sharding_units", "activation_checkpointing", "cache", "profile", "detect_anomaly",
 )  # fmt: skip
 
 

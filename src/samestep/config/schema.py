@@ -136,6 +136,9 @@ class Config(Settings):
     """Memory on each host for decoded samples, such as `2 GB`, or 0. By default, up to a quarter of all."""
     profile: ProfileSettings | None = None
     """`true` or these keys write a PyTorch profiler trace of rank 0 to `profile/`."""
+    detect_anomaly: bool = False
+    """Autograd's slow anomaly mode: a NaN in a backward pass ends the run, and names its forward line. Not in `fp16`,
+    where only other errors are traced."""
     bad_samples: Literal["stop", "skip"] = "stop"
     """`skip` goes on without a sample that cannot be read."""
     max_bad_share: Share = 0.01

@@ -20,11 +20,24 @@ def autocast(precision: str, device: torch.device) -> Callable[[], contextlib.Ab
     return functools.partial(torch.autocast, device.type, _HALF_TYPES[precision])
 
 
+def anomaly_mode(config: Config) -> tuple[bool, bool] | None:
+    """Whether to trace errors, and whether NaN is one. In fp16 it is how the loss scale finds its limit."""
+    return (True, config.precision != "fp16") if config.detect_anomaly else None
+
+
 class BackendFlags:
     """Threads, deterministic kernels and TF32. They hold in a run's own steps, and not in its caller's code."""
 
-    def __init__(self, threads: int, bitwise: bool, tf32: bool | None, device: torch.device) -> None:
+    def __init__(
+        self,
+        threads: int,
+        bitwise: bool,
+        tf32: bool | None,
+        device: torch.device,
+        anomaly: tuple[bool, bool] | None = None,
+    ) -> None:
         self._threads, self._bitwise, self._tf32, self._device = threads, bitwise, tf32, device
+        self._anomaly = anomaly
         self._undo: list[Callable[[], object]] = []
 
     def set(self) -> None:
@@ -40,6 +53,10 @@ class BackendFlags:
         if self._bitwise and self._device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             self._assign(torch.backends.cudnn, "benchmark", False)
+        if self._anomaly is not None:
+            before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+            self._undo.append(functools.partial(torch.set_anomaly_enabled, *before))
+            torch.set_anomaly_enabled(*self._anomaly)
         if self._tf32 is not None:
             self._assign(torch.backends.cuda.matmul, "allow_tf32", self._tf32)
             self._assign(torch.backends.cudnn, "allow_tf32", self._tf32)

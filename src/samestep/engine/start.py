@@ -24,9 +24,10 @@ from samestep.cpu_kernels.memory_format import set_memory_format
 from samestep.data.assignment import DataAssignment
 from samestep.data.source import BatchSource, LoaderOptions, ValidationSource
 from samestep.engine import checks, layers, resume
-from samestep.engine.backend_flags import BackendFlags, autocast, explain_device_error
+from samestep.engine.backend_flags import BackendFlags, anomaly_mode, autocast, explain_device_error
 from samestep.engine.buffers import Buffers
 from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.engine.imported import load_imported, load_imported_average, read_imported
 from samestep.engine.phases import build_phases, checked_phases, freeze_groups
 from samestep.engine.progress import Progress
 from samestep.engine.run import Run, RunSpec
@@ -80,7 +81,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
         config = config.model_copy(update={"sharding": "none"})
         job = job if lazy_weights(task) else replace(job, train=None)
     workers, threads = choose_workers_and_threads(world.rank_info, config.workers, config.threads, world.device.type)
-    backend_flags = BackendFlags(threads, config.bitwise, config.tf32, world.device)
+    backend_flags = BackendFlags(threads, config.bitwise, config.tf32, world.device, anomaly_mode(config))
     seed = functools.partial(seed_generators, config.seed, device=world.device)
     precision = autocast(config.precision, world.device)
     parallelism = choose_parallelism(config.sharding, world)(world, functools.partial(explain_device_error, config))
@@ -107,6 +108,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
                 _initialize(job, seed, world)
             weights = stored.files.read(store.MODEL) if stored else None
             with world.together():
+                imported = read_imported(job, size) if stored is None and to_train else None
                 _reset(task, config, size)
                 phases = checked_phases(job, config) if job.train is not None else []
                 trial = Trial(task, phases, batches, config.micro_batch_sizes, seed, precision)
@@ -126,6 +128,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
 
             # 5. The average is copied before any layer is adapted or sharded.
             average = _make_average(task, config, stored, world)
+            load_imported_average(average, imported)
             _parallelize(task, average, config, parallelism, shares_batch_norm=bool(phases))
             ema = Ema(task, average, config.ema, local_part) if average is not None and config.ema else None
             buffers = Buffers(task, world)
@@ -139,6 +142,9 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
             )
             if stored is not None and resumes:
                 changes += _resume(state, stored, spec, changed, batches.positions, parallelism)
+            elif imported is not None:
+                with world.together():
+                    load_imported(state, imported, config.batch_size, parallelism)
             _show_run_to_task(state, size)
 
         # 7. Mistakes that would otherwise show only in the first step.
