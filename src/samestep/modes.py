@@ -1,9 +1,12 @@
-"""Training and evaluation mode, and which parameters get gradients."""
+"""What modules hold beside their tensors: their mode, which parameters get gradients, and plain attributes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import nn
+
+ABSENT = "samestep: no such attribute"
 
 
 def start_training_mode(task: nn.Module) -> None:
@@ -42,3 +45,11 @@ def without_gradients(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
     finally:
         for parameter in held:
             parameter.requires_grad = True
+
+
+def set_attributes(module: nn.Module, values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, str) and value == ABSENT):
+            setattr(module, name, value)
+        elif hasattr(module, name):
+            delattr(module, name)

@@ -37,6 +37,13 @@ class Collect:
     records: Tensor | Sequence[Any]
 
 
+class SumOfLosses(Tensor):
+    """Several phases' losses for a validation batch. Over the whole set, each of the `parts` has its own weights."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    parts: list[Tensor | Mean]
+
+
 @dataclass(frozen=True, eq=False)
 class Phase:
     """One update in each step: `module` alone is trained on `loss`.
@@ -165,7 +172,8 @@ def context_of(task: "Task") -> TaskContext:
 
 
 def has_hook(task: "Task", name: str) -> bool:
-    return getattr(type(task), name) is not getattr(Task, name)
+    """It may be a subclass's method, or a function that was assigned to the task."""
+    return getattr(getattr(task, name), "__func__", None) is not getattr(Task, name)
 
 
 class _TotalSteps:
@@ -233,7 +241,11 @@ class Task(nn.Module):
             for name, value in {"loss": result.loss, **result.scalars}.items():
                 results[prefix + name] = value if result.weight is None else Mean(value, result.weight)
             losses.append(result.loss)
-        return {"loss": sum(losses)} | results
+        if len(phases) == 1:
+            return results
+        total = torch.as_tensor(sum(losses)).as_subclass(SumOfLosses)
+        total.parts = [results[f"{phase.name}/loss"] for phase in phases]
+        return {"loss": total} | results
 
     def summarize(self, totals: dict[str, Any]) -> Mapping[str, Any]:
         """Turn the totals over the validation set into the numbers to log."""

@@ -92,11 +92,9 @@ def test_faster_convolutions_take_other_kinds_of_derivative(narrow_layers_are_tu
     torch.testing.assert_close(found, results())
 
 
-def test_a_shared_layer_is_tuned_until_its_last_trainer_ends_and_a_copy_is_not(narrow_layers_are_tuned):
+def test_a_copy_of_a_tuned_layer_is_not_tuned(narrow_layers_are_tuned):
     layer, x = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last), torch.randn(1, 3, 4, 4)
-    (first := faster_layers(layer)).__enter__()
     with faster_layers(layer):
-        first.__exit__(None, None, None)
         assert "Convolution" not in layer(x).grad_fn.name()
         assert (twin := copy.deepcopy(layer)).forward == nn.Conv2d.forward.__get__(twin)
     assert "forward" not in vars(layer)
@@ -164,7 +162,7 @@ def test_channels_last_is_chosen_only_for_code_that_takes_it(new_run, tmp_path):
     for word in ("reshape", "view"):
         (tmp_path / f"with_{word}.py").write_text(DEEP.replace("FLATTEN", word))
     tuned, plain = (new_run(config, word, recipe=f"with_{word}.py:build") for word in ("reshape", "view"))
-    plain.start().expect(0, "Convolutions keep their layout", "with_view.py calls .view()")
+    plain.start().expect(0, "Convolutions are not made channels-last", "view size is not compatible")
     assert (tuned.train().metrics()[0]["last"], plain.metrics()[0]["last"]) == (1, 0)
     torch.testing.assert_close(tuned.weights(), plain.weights(), rtol=0, atol=1e-6)
     spread = new_run(config, "spread", recipe="with_reshape.py:build").train("--stop-at", 2, status=75, nproc=3)

@@ -11,6 +11,7 @@ from torch import nn
 
 from samestep import InputError, RunError
 from samestep.data.source import MicroBatch
+from samestep.engine.buffers import BufferChanges
 from samestep.engine.flags import StepFlags
 from samestep.engine.gradients import RunningSum, TreeSum
 from samestep.engine.scale import GradientScale
@@ -62,7 +63,7 @@ class Rank:
     def __init__(self, kind, step, world, dtype=torch.float64, **scale):
         self.step, self.world, self.parameters = step, world, make_parameters(dtype)
         self.scale = make_scale(sum(size for size, _ in step), dtype, **scale)
-        self.sum = kind(self.parameters, [], len(step), self.scale, Parallelism(world))
+        self.sum = kind(self.parameters, len(step), self.scale, Parallelism(world))
 
     def summed(self, loss=loss_of, updates=True):
         own = [micro_batches(self.step)[n] for n in tree.share(len(self.step), self.world.rank, self.world.size)]
@@ -70,13 +71,14 @@ class Rank:
         with self.world.defer_errors():
             for micro in own:
                 given = self.step[micro.position][1]
+                self.sum.before_forward()
                 returned = {"loss": loss(self.parameters, micro.batch), "weight": given and torch.tensor(given)}
                 result = LossResult(returned, "main")
                 weight = self.scale.weigh(result.weight, micro)
                 with self.sum.collect(micro, weight, is_last=micro is own[-1]):
                     if self.sum.needs_backward(result.loss, weight):
                         self.scale.before_backward(result.loss, micro).backward()
-                self.sum.add(micro, result, weight, [])
+                self.sum.add(micro, result, weight, BufferChanges([]))
         return self.sum.all_reduce(StepFlags(self.world))
 
     def loss_and_gradients(self, loss=loss_of):

@@ -237,7 +237,7 @@ def test_a_module_that_insists_on_its_version_resumes_and_starts_another_run(tmp
         def loss(self, batch):
             return self.net(batch).square().mean()
 
-    images, small = list(torch.randn(2, 3, 8, 8)), {"batch_size": 2, "optimizer": "sgd"}
+    images, small = list(torch.randn(2, 3, 40, 40)), {"batch_size": 2, "optimizer": {"name": "sgd", "clip_norm": 1}}
     fit(Versioned(), tmp_path / "first", images, steps=1, **small)
     assert fit(Versioned(), tmp_path / "first", images, steps=2, **small)["step"] == 2
     assert fit(Versioned(), tmp_path / "next", images, steps=1, init_from=str(tmp_path / "first"), **small)["step"] == 1

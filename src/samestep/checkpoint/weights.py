@@ -5,7 +5,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from samestep.checkpoint import tensor_file
-from samestep.checkpoint.settings import InitSettings
 from samestep.checkpoint.store import MODEL, CheckpointStore
 from samestep.errors import InputError, abridge
 
@@ -99,6 +98,7 @@ class Match:
 
 
 def match_weights(module: nn.Module, weights: Mapping[str, Any]) -> Match:
+    """By names and shapes alone, without loading."""
     own = module.state_dict(keep_vars=True)
     loaded, other_shape = {}, []
     for name in (name for name in own if name in weights):
@@ -119,23 +119,3 @@ def load_into(module: nn.Module, weights: Mapping[str, Any]) -> nn.Module:
     state.update(weights)
     module.load_state_dict(state)
     return module
-
-
-def start_from(
-    task: nn.Module, settings: InitSettings, adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None
-) -> Match:
-    prefix, into = (f"{text.removesuffix('.')}." if text else "" for text in (settings.prefix, settings.into))
-    stored = (adapt or dict)(load_weights(settings.path))
-    match = match_weights(task, {into + k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)})
-    if into:
-        match = Match(match.loaded, [n for n in match.missing if n.startswith(into)], match.unused, match.other_shape)
-    if not match.loaded:
-        raise InputError(
-            f"init_from: no weight in {settings.path} fits the task. Its keys are {abridge(stored, 3)}; "
-            f"the task's are {abridge(task.state_dict(keep_vars=True), 3)}.\n"
-            "Set init_from.prefix to what to cut from the file's keys, and init_from.into to what to put before them."
-        )
-    if settings.strict and not match.is_exact:
-        raise InputError(f"init_from.strict: {settings.path} does not fit the task exactly.{match.leftovers()}")
-    load_into(task, {**task.state_dict(keep_vars=True), **match.loaded})
-    return match

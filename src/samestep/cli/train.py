@@ -93,7 +93,7 @@ class TrainCommand:
         from samestep.engine.session import Session
 
         session = Session(spec, world)
-        for _ in session.steps(self.arguments.stop_at):
+        for _ in session.steps(self.arguments.stop_at, yields_steps=False):
             pass
         return FINISHED if session.summary["status"] == "finished" else STOPPED
 

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import to_jsonable_python
 
 from samestep.checkpoint.settings import CheckpointSettings, InitSettings
+from samestep.config.direction import usual_mode
 from samestep.config.limits import check_limits
 from samestep.logs.settings import LogSettings, ProfileSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
@@ -51,7 +52,7 @@ class EvalSettings(Settings):
     monitor: str | None = None
     """The value that chooses `best.safetensors`; by default `loss`, if there is one. NaN is never best."""
     mode: Literal["min", "max"] | None = None
-    """`min` or `max`. By default `min` if the monitor's name contains `loss`."""
+    """`min` or `max`. By default as a torchmetrics metric declares it, or as its name suggests, or else `max`."""
     batch_size: PositiveCount | None = None
     """By default, `micro_batch_size`."""
     weights: Literal["live", "ema"] = "live"
@@ -69,7 +70,7 @@ class EvalSettings(Settings):
 
     @property
     def lower_is_better(self) -> bool:
-        return self.mode == "min" if self.mode else "loss" in self.monitored
+        return (self.mode or usual_mode(self.monitored)) == "min"
 
     @property
     def needs_monitor(self) -> bool:
@@ -198,9 +199,11 @@ class Config(Settings):
             update["micro_batch_size"] = kept or default_micro_batch_size(self.batch_size)
         if self.bitwise and self.threads is None:
             update["threads"] = (earlier.get("threads") if earlier.get("bitwise") else None) or 1
+        then = earlier.get("eval") or {}
+        mode = self.eval.mode or (then.get("mode") if then.get("monitor") == self.eval.monitor else None)
         update["eval"] = self.eval.model_copy(
             update={
-                "mode": "min" if self.eval.lower_is_better else "max",
+                "mode": mode or ("min" if self.eval.lower_is_better else "max"),
                 "batch_size": self.eval.batch_size or update.get("micro_batch_size", self.micro_batch_size),
             }
         )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samestep.cpu_kernels.weight_gradients import Convolution, by_taps, by_winograd
+from samestep.cpu_kernels.weight_gradients import Convolution, Geometry, by_taps, by_winograd
 
 
 class _Limits(NamedTuple):
@@ -25,7 +25,12 @@ _LIMITS = {"AVX2": _Limits(32, 12, 128, math.inf), "AVX512": _Limits(128, 7, 128
 
 
 def faster_forwards(task: nn.Module) -> dict[nn.Module, Callable[[Any, Tensor], Tensor]]:
-    return {layer: forward for layer in task.modules() if (forward := _faster_forward(layer)) is not None}
+    return {layer: _forward for layer in task.modules() if _faster_forward(layer) is not None}
+
+
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    """Chosen at each call, since the layer may have been changed or pruned."""
+    return (_faster_forward(layer) or type(layer).forward)(layer, x)
 
 
 def _faster_forward(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
@@ -33,6 +38,7 @@ def _faster_forward(layer: Any) -> Callable[[Any, Tensor], Tensor] | None:
         return None
     weight = layer._parameters.get("weight")
     is_plain = type(weight) is nn.Parameter and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple)
+    is_plain = is_plain and weight.shape[2:] == layer.kernel_size and "_conv_forward" not in layer.__dict__
     if not (is_plain and weight.is_cpu and weight.stride(1) == 1):
         return None
     if layer.groups == 1:
@@ -70,7 +76,7 @@ class _OwnWeightGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: Any, tiled: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.layer, ctx.tiled = layer, tiled
+        ctx.layer, ctx.tiled = Geometry.of(layer), tiled  # it may be changed and called again before backward
         ctx.geometry = (layer.stride, layer.padding, layer.dilation, layer.transposed, layer.output_padding, 1)
         return torch.convolution(x, weight, bias, *ctx.geometry)
 

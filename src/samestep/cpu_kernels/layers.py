@@ -11,26 +11,35 @@ from torch.autograd import forward_ad
 
 from samestep.cpu_kernels import activations, convolutions
 
-# One for each open trainer, as trainers may share a network.
-_FASTER: dict[nn.Module, list[Callable[[Any, Tensor], Tensor]]] = {}
+_FASTER: dict[nn.Module, Callable[[Any, Tensor], Tensor]] = {}
+
+
+class FasterLayers:
+    def __init__(self, task: nn.Module | None = None) -> None:
+        found = {} if task is None else convolutions.faster_forwards(task) | activations.faster_forwards(task)
+        self._found = [(layer, forward, _Patch(tuned_forward, layer)) for layer, forward in found.items()]
+
+    def install(self) -> None:
+        for layer, forward, patch in self._found:
+            _FASTER[layer] = forward
+            if not has_own_forward(layer):
+                layer.forward = patch
+
+    def remove(self) -> None:
+        for layer, _, patch in self._found:
+            _FASTER.pop(layer, None)
+            if layer.forward is patch:
+                del layer.forward
 
 
 @contextlib.contextmanager
 def faster_layers(task: nn.Module) -> Iterator[None]:
-    found = convolutions.faster_forwards(task) | activations.faster_forwards(task)
-    for layer, forward in found.items():
-        _FASTER.setdefault(layer, []).append(forward)
-        if not has_own_forward(layer):
-            layer.forward = _Patch(tuned_forward, layer)
+    layers = FasterLayers(task)
+    layers.install()
     try:
         yield
     finally:
-        for layer, forward in found.items():
-            _FASTER[layer].remove(forward)
-            if not _FASTER[layer]:
-                del _FASTER[layer]
-                if isinstance(layer.forward, _Patch):
-                    del layer.forward
+        layers.remove()
 
 
 def has_own_forward(layer: nn.Module) -> bool:
@@ -55,7 +64,7 @@ def tuned_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         and x.dtype in (torch.float32, torch.float64)
         and _is_ordinary_training()
     ):
-        return _FASTER[layer][0](layer, x)
+        return _FASTER[layer](layer, x)
     return type(layer).forward(layer, *args, **kwargs)
 
 

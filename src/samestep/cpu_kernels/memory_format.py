@@ -1,62 +1,137 @@
-"""Laying convolutions out channels-last where that is faster. The model decides, never a timing."""
+"""Convolutions' weights laid out channels-last while samestep trains, and as they were built for everyone else."""
 
-import functools
-import inspect
-import logging
 import re
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-logger = logging.getLogger(__name__)
+from samestep.strides import is_dense
 
 _FEWEST_CONVOLUTIONS = 6
-# These take any layout.
-_TRUSTED = ("builtins", "abc", "typing", "torch", "torchvision", "timm", "torchmetrics", "samestep")
-_NEEDS_ROW_ORDER = re.compile(r"\.view(_as)?\(|\.data_ptr\(")
+_ABOUT_LAYOUT = re.compile(r"view size is not compatible|contiguous|stride|memory.format|channels.?last", re.IGNORECASE)
 
 
-def set_memory_format(task: nn.Module, wanted: str) -> None:
-    convolutions = [
-        module
+def convolution_weights(task: nn.Module) -> list[nn.Parameter]:
+    return [
+        weight
         for module in task.modules()
         if type(module) in (nn.Conv2d, nn.ConvTranspose2d) or type(module).__module__.startswith("timm.layers.conv2d")
         if isinstance(weight := module._parameters.get("weight"), nn.Parameter) and not is_lazy(weight)
     ]
-    if wanted == "channels_last" or (wanted == "auto" and _gains(convolutions) and _takes_any_layout(task)):
-        for module in convolutions:
-            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _gains(convolutions: list[nn.Module]) -> bool:
-    return len(convolutions) >= _FEWEST_CONVOLUTIONS and all(m.weight.dtype != torch.float64 for m in convolutions)
+def would_gain(weights: list[nn.Parameter]) -> bool:
+    return len(weights) >= _FEWEST_CONVOLUTIONS and all(weight.dtype != torch.float64 for weight in weights)
 
 
-def _takes_any_layout(task: nn.Module) -> bool:
-    """`view` fails on a channels-last tensor, perhaps only in a branch that is taken after hours. So read the code."""
-    kinds = {kind for module in task.modules() for kind in type(module).__mro__}
-    for kind in sorted(kinds, key=str):
-        if kind.__module__.partition(".")[0] not in _TRUSTED and (reason := _objection(kind)):
-            logger.info("Convolutions keep their layout, as %s. memory_format=channels_last may be faster.", reason)
-            return False
-    return True
+def shares_memory(task: nn.Module, weights: list[nn.Parameter]) -> bool:
+    """With another process, or with another of the task's tensors: either would see the numbers in the wrong order."""
+    attributes = (value for module in task.modules() for value in module.__dict__.values())
+    tensors = {id(t): t for t in chain(task.parameters(), task.buffers(), attributes) if isinstance(t, Tensor)}
+    users = Counter(
+        t.untyped_storage()._cdata for t in tensors.values() if t.layout == torch.strided and not is_lazy(t)
+    )
+    return any((w.is_cpu and w.is_shared()) or users[w.untyped_storage()._cdata] > 1 for w in weights)
 
 
-def _objection(kind: type) -> str | None:
-    methods = [inspect.unwrap(method) for method in vars(kind).values() if inspect.isfunction(method)]
-    for file in sorted({m.__code__.co_filename for m in methods if inspect.isfunction(m)} - {"<string>"}):
-        if (source := _read(file)) is None:
-            return f"the code of {kind.__name__} cannot be read"
-        if found := _NEEDS_ROW_ORDER.search(source):
-            return f"{file} calls {found[0]})"
-    return None
+def may_be_about_layout(error: Exception) -> bool:
+    return (
+        isinstance(error, AssertionError) or _ABOUT_LAYOUT.search(str(error).partition("\n\nTraceback")[0]) is not None
+    )
 
 
-@functools.cache
-def _read(file: str) -> str | None:
-    try:
-        return Path(file).read_text(errors="replace")
-    except OSError:
-        return None
+def set_channels_last(weights: Iterable[nn.Parameter]) -> None:
+    """For good."""
+    for weight in weights:
+        weight.data = weight.data.to(memory_format=torch.channels_last)
+
+
+class ChannelsLast:
+    """The numbers are reordered within the weights' own memory, so views, addresses and sharing all survive."""
+
+    def __init__(self, weights: Iterable[nn.Parameter] = ()) -> None:
+        self._weights = [
+            (weight, weight.shape, weight.stride(), last)
+            for weight in dict.fromkeys(weights)
+            if (last := _channels_last_strides(weight)) != weight.stride()
+        ]
+        self._is_guarded = False
+
+    def __bool__(self) -> bool:
+        return bool(self._weights)
+
+    def apply(self) -> None:
+        self._unguard()
+        for weight, shape, _, strides in self._weights:
+            _reorder(weight, shape, strides)
+
+    def undo(self) -> None:
+        self._unguard()
+        for weight, shape, strides, _ in self._weights:
+            _reorder(weight, shape, strides)
+            if (gradient := weight.grad) is not None and gradient.shape == shape and gradient.stride() != strides:
+                weight.grad = gradient.new_empty_strided(shape, strides).copy_(gradient)
+
+    def undo_when_used(self) -> None:
+        """Most code that runs between steps never looks at a weight, and should not pay for two copies of all."""
+        if any(type(weight) is not nn.Parameter or _has_alias(weight) for weight, *_ in self._weights):
+            self.undo()
+            return
+        self._is_guarded = True
+        for weight, *_ in self._weights:
+            weight.__class__ = _GuardedParameter
+            _GuardedParameter.layouts[id(weight)] = self
+
+    def _unguard(self) -> None:
+        if self._is_guarded:
+            self._is_guarded = False
+            for weight, *_ in self._weights:
+                weight.__class__ = nn.Parameter
+                _GuardedParameter.layouts.pop(id(weight), None)
+
+
+class _GuardedParameter(nn.Parameter):
+    """At its first use it has all weights laid out as they were built, and becomes an ordinary parameter again."""
+
+    layouts: ClassVar[dict[int, ChannelsLast]] = {}
+
+    @classmethod
+    def _undo_all(cls) -> None:
+        while cls.layouts:
+            next(iter(cls.layouts.values())).undo()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        cls._undo_all()
+        return function(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self._undo_all()
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self._undo_all()
+        return self.__reduce_ex__(protocol)
+
+
+def _channels_last_strides(weight: Tensor) -> tuple[int, ...]:
+    meta = torch.empty_strided(weight.shape, weight.stride(), device="meta")
+    return meta.to(memory_format=torch.channels_last).stride() if is_dense(weight) else weight.stride()
+
+
+def _has_alias(weight: nn.Parameter) -> bool:
+    """Such as a state dict that was taken earlier. The parameter and this storage object are two users."""
+    storage = weight.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _reorder(weight: nn.Parameter, shape: torch.Size, strides: tuple[int, ...]) -> None:
+    if weight.stride() != strides and weight.shape == shape:
+        data = weight.data
+        target = data.as_strided(shape, strides) if is_dense(data) else data.new_empty_strided(shape, strides)
+        weight.data = target.copy_(data.clone())

@@ -7,6 +7,7 @@ AVX-512 it is quick, but its result must be transposed, which for a wide layer t
 import functools
 from collections.abc import Iterator
 from itertools import product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,18 @@ _POINTS = (0, 1, -1, 0.5, -2)  # with infinity; these round far better than the 
 _TILES_FOR_EACH_THREAD = 96  # so that a piece stays in the cache
 
 
+class Geometry(NamedTuple):
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: Any
+    dilation: tuple[int, ...]
+    transposed: bool
+
+    @classmethod
+    def of(cls, layer: Convolution) -> "Geometry":
+        return cls(layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.transposed)
+
+
 def _overlap(offset: int, stride: int, fine: int, coarse: int) -> tuple[slice, slice] | None:
     """The coarse positions whose tap at `offset` meets no padding, and the fine positions that it meets."""
     first, last = max(0, -(offset // stride)), min(coarse - 1, (fine - 1 - offset) // stride)
@@ -25,7 +38,7 @@ def _overlap(offset: int, stride: int, fine: int, coarse: int) -> tuple[slice, s
     return slice(first, last + 1), slice(first * stride + offset, last * stride + offset + 1, stride)
 
 
-def by_taps(coarse: Tensor, fine: Tensor, layer: Convolution) -> Tensor:
+def by_taps(coarse: Tensor, fine: Tensor, layer: Geometry) -> Tensor:
     """One product for each tap. `fine` is a convolution's input, or the gradient of a transposed one's output."""
     geometry = zip((1, 2), layer.kernel_size, layer.stride, map(int, layer.padding), layer.dilation, strict=True)
     rows, columns = (

@@ -1,7 +1,7 @@
 """The batches that this process is given: its micro-batches of each step, and its share of each validation set."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,14 @@ class LoaderOptions:
     def reader(self, dataset: Any, name: str, *, training: bool) -> BatchReader:
         return BatchReader(dataset, name, self.collate, self.seed, self.skip_bad, replace_bad=training)
 
+    def stream(
+        self, reader: BatchReader, requests: Iterable[Request], most_workers: int, ahead: int
+    ) -> Generator[Loaded, None, None]:
+        """With workers, even one batch is read by a worker. A data set may open a file at its first use, and workers
+        that were forked after that would share its position."""
+        workers = min(self.workers, most_workers)
+        return loader.stream(reader, requests, workers=workers, ahead=ahead, pin=self.pin_memory, bitwise=self.bitwise)
+
 
 class BatchSource:
     """Training batches from a map-style data set. They follow from the step alone, so there is no state to save."""
@@ -74,22 +82,17 @@ class BatchSource:
         return Request((step, position, "load"), self._order.micro_batch(step, position))
 
     def read(self, step: int, position: int) -> Any:
-        """Any micro-batch, read now and in this process."""
-        return to_device(self._reader.read(self._request(step, position)).batch, self._world.device)
+        """Any micro-batch, read now."""
+        loaded = self._options.stream(self._reader, [self._request(step, position)], most_workers=1, ahead=1)
+        with contextlib.closing(loaded):
+            return to_device(next(loaded).batch, self._world.device)
 
     @contextlib.contextmanager
     def loading(self, steps: range) -> Iterator[None]:
         """Loads ahead for `next`, which must be asked for these steps in order."""
-        options = self._options
+        requests = (self._request(step, position) for step in steps for position in self._passes)
         self._copier = Copier(self._world.device)
-        self._loaded = loader.stream(
-            self._reader,
-            (self._request(step, position) for step in steps for position in self._passes),
-            workers=options.workers,
-            ahead=2 * len(self._passes),
-            pin=options.pin_memory,
-            bitwise=options.bitwise,
-        )
+        self._loaded = self._options.stream(self._reader, requests, self._options.workers, 2 * len(self._passes))
         with contextlib.closing(self._loaded):
             yield
 
@@ -122,11 +125,6 @@ class ValidationSource:
     def load(self, name: str, share: EvaluationShare) -> Generator[Loaded, None, None]:
         options = self.options
         padding = [share.first] * (share.turns - len(share.own)) if options.pads else []
-        return loader.stream(
-            options.reader(self.datasets[name], self.label(name), training=False),
-            (Request(("eval", name, number, "load"), share.indices(number)) for number in [*share.own, *padding]),
-            workers=min(options.workers, len(share.own)) if len(share.own) > 2 else 0,
-            ahead=2,
-            pin=options.pin_memory,
-            bitwise=options.bitwise,
-        )
+        requests = [Request(("eval", name, number, "load"), share.indices(number)) for number in [*share.own, *padding]]
+        reader = options.reader(self.datasets[name], self.label(name), training=False)
+        return options.stream(reader, requests, most_workers=len(requests), ahead=2)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,7 +36,9 @@ class BackendFlags:
         tf32: bool | None,
         device: torch.device,
         anomaly: tuple[bool, bool] | None = None,
+        compiles: bool = False,
     ) -> None:
+        self._compiles = compiles
         self._threads, self._bitwise, self._tf32, self._device = threads, bitwise, tf32, device
         self._anomaly = anomaly
         self._undo: list[Callable[[], object]] = []
@@ -50,6 +53,13 @@ class BackendFlags:
             torch._C._set_deterministic_algorithms(True)
             # Filling each new tensor with NaN only shows up code that reads it unwritten, and costs a pass.
             self._assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        if self._bitwise and (self._compiles or "torch._inductor.config" in sys.modules):
+            from torch._inductor import config as inductor
+
+            # Or timings would choose its reductions and its padding. PyTorch 2.9 has a flag only for the second.
+            self._assign(
+                inductor, *(("deterministic", True) if hasattr(inductor, "deterministic") else ("shape_padding", False))
+            )
         if self._bitwise and self._device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             self._assign(torch.backends.cudnn, "benchmark", False)

@@ -1,41 +1,25 @@
 """What is checked, and said, before the first step."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from samestep.config.changes import differences, is_relocation
-from samestep.config.schema import Config, EvalSettings
-from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
-from samestep.errors import InputError, abridge, suggest
+from samestep.config.schema import Config
+from samestep.engine.update import UpdateResult
+from samestep.errors import InputError, abridge
 from samestep.logs import machine
+from samestep.parallel.shards import is_sharded, local_part
 from samestep.parallel.world import World
 from samestep.task import Job, validation_sets
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)
 
-
-def check_monitor(settings: EvalSettings, evaluation: Evaluation) -> None:
-    if settings.needs_monitor and evaluation.is_summarized and settings.monitored not in evaluation.values:
-        hint = suggest(settings.monitored, [name for name in evaluation.values if not name.endswith("samples")])
-        raise InputError(f"eval.monitor: the evaluation gives no '{settings.monitored}'. {hint}")
-
-
-def check_evaluation(settings: EvalSettings, evaluator: Evaluator, world: World) -> None:
-    """A collective. A misspelt monitor must not wait an epoch to be found."""
-    if not settings.needs_monitor:
-        return
-    trial = evaluator.run(trial=True) if evaluator.source.datasets else None
-    with world.together():
-        if trial is None:
-            raise InputError(
-                "eval.monitor, patience and target need a validation set, and the job has none. "
-                "Give it one, or remove them (eval.monitor=null)."
-            )
-        check_monitor(settings, trial)
+_DROPOUT_RATES = ("dropout", "attention_dropout", "dropout_p", "drop_prob")
 
 
 def check_layers(task: nn.Module, config: Config) -> None:
@@ -52,6 +36,66 @@ def check_layers(task: nn.Module, config: Config) -> None:
             f"ema: steps this small are lost in the rounding of 16-bit weights ({abridge(narrow, 2)}). "
             "Keep the weights in float32, and set precision=bf16."
         )
+
+
+def warn_of_dropout_left_off(task: nn.Module) -> None:
+    """A frozen part keeps its mode, where a plain loop's `train()` would turn its dropout on. A whole frozen network,
+    such as a teacher, is meant to stay as it is."""
+    off = [
+        name
+        for child_name, child in task.named_children()
+        if any(parameter.requires_grad for parameter in child.parameters())
+        for name, module in child.named_modules(prefix=child_name)
+        if not module.training and _has_dropout(module)
+    ]
+    if off:
+        logger.warning(
+            "Dropout is off in %s: frozen modules keep the mode that they were built in, and pretrained ones come in "
+            "evaluation mode. If it should be on, as in a plain loop, call train() on the network when you build it.",
+            abridge(off, 3),
+        )
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    names = ("p",) if isinstance(module, nn.modules.dropout._DropoutNd) else _DROPOUT_RATES
+    return any(isinstance(rate := module.__dict__.get(name), float) and rate > 0 for name in names)
+
+
+class RoundingCheck:
+    """Looks at one update, the first at the full rate, for 16-bit weights that it is too small to move."""
+
+    def __init__(self, task: nn.Module, warmup: int, total_steps: int) -> None:
+        self._waiting = {name: p for name, p in task.named_parameters() if p.is_floating_point() and p.itemsize == 2}
+        self._step = min(warmup, total_steps - 1)
+        self._before: dict[str, Tensor] = {}
+
+    def before_step(self, step: int) -> None:
+        if self._waiting and step >= self._step:
+            self._before = {name: _some(p).clone() for name, p in self._waiting.items() if p.requires_grad}
+
+    def after_step(self, results: Sequence[UpdateResult]) -> None:
+        if not self._before or not results or not all(result.ok for result in results):
+            return
+        stuck = []
+        for name, before in self._before.items():
+            parameter = self._waiting[name]
+            # An embedding's unused rows are not meant to move. A sharded parameter keeps no gradient to tell by.
+            has_gradient = _some(parameter.grad) != 0 if parameter.grad is not None else before != 0
+            if parameter.grad is not None or is_sharded(parameter):
+                moved = (_some(parameter) != before)[has_gradient]
+                stuck += [name] if 2 * int(moved.sum()) < len(moved) else []
+        if stuck:
+            logger.warning(
+                "The updates are too small to move most of the %s weights in %s, and are lost in their rounding. "
+                "Keep trained weights in float32, with precision=bf16 for the speed.",
+                *(str(self._waiting[stuck[0]].dtype).removeprefix("torch."), abridge(stuck, 3)),
+            )
+        self._waiting, self._before = {}, {}
+
+
+def _some(tensor: Tensor) -> Tensor:
+    flat = local_part(tensor).detach().reshape(-1)
+    return flat[:: len(flat) // 4096 + 1]
 
 
 def check_ranks_match(description: dict[str, Any], world: World) -> None:

@@ -6,7 +6,7 @@ have in common; `RunningSum`, `TreeSum` and `ShardedSum` say where a micro-batch
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.data.source import MicroBatch
+from samestep.engine.buffers import BufferChanges
 from samestep.engine.flags import StepFlags
 from samestep.engine.scale import GradientScale, Scalar, Weight
 from samestep.engine.side_results import SideResults
@@ -41,14 +42,16 @@ class Summed(NamedTuple):
 
     gradients: Gradients
     """Of the parameters that got one, as the optimiser knows them. They are not yet at their final scale."""
-    buffer_changes: Terms
+    buffer_changes: BufferChanges
     weight: Scalar
     weighted_loss: Scalar
     num_micro_batches: Scalar
     """Those whose weight is not 0."""
     is_weighted: bool
     has_outputs: bool
-    has_side_results: bool
+    sums: dict[str, Tensor]
+    gather: dict[str, Any]
+    """These two are for `after_update`."""
     own_losses: list[MicroBatchLoss]
     """Of this process's micro-batches alone."""
 
@@ -66,7 +69,6 @@ class GradientSum:
     def __init__(
         self,
         parameters: list[nn.Parameter],
-        buffer_terms: list[Tensor],
         num_micro_batches: int,
         scale: GradientScale,
         parallelism: Parallelism,
@@ -74,7 +76,7 @@ class GradientSum:
         keeps_side_results: bool = False,
         update_writes_gradients: bool = True,
     ) -> None:
-        self._parameters, self._buffer_terms, self._num_micro_batches = parameters, buffer_terms, num_micro_batches
+        self._parameters, self._num_micro_batches = parameters, num_micro_batches
         self._scale, self._parallelism, self._world = scale, parallelism, parallelism.world
         self._keeps_side_results = keeps_side_results
         self._whole = [parameter for parameter in parameters if not is_sharded(parameter)]
@@ -82,13 +84,13 @@ class GradientSum:
         # With several processes, the update works on the exchange's copies.
         self._writes_gradients = len(self._positions) > 1 or (self._world.size == 1 and update_writes_gradients)
         self._axes = torch.eye(3, dtype=scale.dtype, device=self._world.device).unbind()
-        self._exchanges: dict[bool, tuple[list[int], Exchange]] = {}
+        self._exchanges: dict[bool, tuple[list[Any], Exchange]] = {}
 
-    def begin(self, updates: bool) -> None:
-        """A phase that does not update at this step sums no gradients."""
+    def begin(self, updates: bool, buffer_terms: Sequence[Tensor] = ()) -> None:
+        """A phase that does not update at this step sums no gradients. `buffer_terms` gives those terms' shapes."""
         self._updates = updates
         self._trained = [parameter for parameter in self._whole if parameter.requires_grad] if updates else []
-        self._exchange = self._exchange_for(self._trained)
+        self._exchange = self._exchange_for(self._trained, buffer_terms)
         self._gradients = LocalSum(self._num_micro_batches, self.is_exact)
         self._other_terms = LocalSum(self._num_micro_batches, self.is_exact)
         self._side, self._losses = SideResults(), list[MicroBatchLoss]()
@@ -96,11 +98,14 @@ class GradientSum:
         for parameter in self._parameters if updates else ():
             parameter.grad = None
 
-    def _exchange_for(self, trained: list[nn.Parameter]) -> Exchange:
+    def _exchange_for(self, trained: list[nn.Parameter], buffer_terms: Sequence[Tensor]) -> Exchange:
         """Its layout follows from which parameters are trainable now, and from nothing that happened before."""
-        key, known = list(map(id, trained)), self._exchanges.get(self._updates)
+        key, known = (
+            [*map(id, trained), *((term.shape, term.dtype) for term in buffer_terms)],
+            self._exchanges.get(self._updates),
+        )
         if known is None or known[0] != key:
-            like = [*trained, *self._buffer_terms, self._axes[0]]
+            like = [*trained, *buffer_terms, self._axes[0]]
             # In lockstep, backward has collectives of its own, and the order of all must be the same everywhere.
             num_early = 0 if self._parallelism.in_lockstep else len(trained)
             num_counts = 3 + StepFlags.LENGTH  # see `all_reduce`
@@ -108,8 +113,21 @@ class GradientSum:
             self._exchanges[self._updates] = known = (key, exchange)
         return known[1]
 
+    def forget_layout(self) -> None:
+        self._exchanges.clear()
+
     def needs_backward(self, loss: Tensor, weight: Weight) -> bool:
         return self._updates and loss.requires_grad and (weight.counts or self._parallelism.in_lockstep)
+
+    def before_forward(self) -> None:
+        """A loss may call `backward` and `zero_grad` itself, and must find no other micro-batch's gradients."""
+
+    def _before_backward(self, micro: MicroBatch, weight: Weight) -> None:
+        """Gradients that the loss has left in `.grad` count, as in a plain loop, so they get the loss's scale."""
+        for parameter in self._parameters if self._updates else ():
+            if parameter.grad is not None:
+                parameter.grad = self._scale.before_backward(parameter.grad, micro).to(parameter.grad.dtype)
+        self._parallelism.expect_weight(weight.factor if weight.counts else 0.0)
 
     def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> contextlib.AbstractContextManager[None]:
         """Around a micro-batch's backward pass."""
@@ -117,26 +135,30 @@ class GradientSum:
 
     def _take_weighted(self, weight: Weight) -> Terms:
         """The gradients that lie in `.grad`, times the micro-batch's weight."""
+        if not weight.counts:  # its backward pass was made only for the other processes' sake
+            return [None for _ in _take_gradients(self._trained)]
         if self._writes_gradients or weight.factor is not None:
             _separate_gradients(self._trained)
         return _weigh(_take_gradients(self._trained), weight.factor)
 
-    def add(self, micro: MicroBatch, result: LossResult, weight: Weight, buffer_changes: Terms) -> None:
+    def add(self, micro: MicroBatch, result: LossResult, weight: Weight, buffer_changes: BufferChanges) -> None:
         """All that a micro-batch gives beside its gradients."""
         self._is_weighted |= result.weight is not None
         self._has_outputs |= result.outputs is not None
         if not weight.counts:
-            self._other_terms.add(micro.position, [None] * (len(buffer_changes) + 1))
+            self._other_terms.add(micro.position, [None] * (len(buffer_changes.terms) + 1))
             return
-        terms = [*buffer_changes, self._loss_terms(result.loss, weight.value)]
+        terms = [*buffer_changes.terms, self._loss_terms(result.loss, weight.value)]
         self._other_terms.add(micro.position, _leave_out_if_zero(terms, weight.value))
+        if (buffer_changes.sums or buffer_changes.records) and weight.value != 0:
+            self._side.add(micro.position, buffer_changes.sums, buffer_changes.records)
         if self._updates:
             # Cloned, because a logged value may be a parameter that the update is about to change.
             values = {name: v.detach().clone() if isinstance(v, Tensor) else v for name, v in result.scalars.items()}
             values["loss"] = result.loss.detach()
             self._losses.append(MicroBatchLoss(micro.position, micro.indices, weight.value, values))
             if self._keeps_side_results and (result.sums or result.gather) and weight.value != 0:
-                self._side.add(micro.position, result)
+                self._side.add(micro.position, _named(result.sums or {}), _named(result.gather or {}))
 
     def _loss_terms(self, loss: Tensor, weight: Scalar) -> Tensor:
         """The weight, the weighted loss and 1, in one tensor."""
@@ -150,21 +172,25 @@ class GradientSum:
         """A collective. It raises the errors that any process has deferred."""
         parts = self._exchange.nothing(self._positions) if self._world.has_failed else self._own_parts()
         counts = [self._is_weighted, self._has_outputs, bool(self._side), *flags.own_counts()]
-        totals, (is_weighted, has_outputs, has_side_results, *flag_totals) = self._exchange.sum(parts, counts)
+        totals, (is_weighted, has_outputs, has_side, *flag_totals) = self._exchange.sum(parts, counts)
         del parts
         flags.set_totals(flag_totals)
-        gradients, (*buffer_changes, loss_terms) = totals[: len(self._trained)], totals[len(self._trained) :]
+        sums, records = (
+            self._side.combine(self._world, self._num_micro_batches, self.is_exact) if has_side else ({}, {})
+        )
+        gradients, (*buffer_terms, loss_terms) = totals[: len(self._trained)], totals[len(self._trained) :]
         loss_terms = torch.zeros_like(self._axes[0]) if loss_terms is None else loss_terms
         weight, weighted_loss, count = loss_terms.tolist() if self._scale.uses_numbers else loss_terms.clone().unbind()
         return Summed(
             gradients=[(p, gradient) for p, gradient in self._with_parameters(gradients) if gradient is not None],
-            buffer_changes=buffer_changes,
+            buffer_changes=BufferChanges(buffer_terms, _of_buffers(sums), _of_buffers(records)),
             weight=weight,
             weighted_loss=weighted_loss,
             num_micro_batches=count,
             is_weighted=bool(is_weighted),
             has_outputs=bool(has_outputs),
-            has_side_results=bool(has_side_results),
+            sums=_of_losses(sums),
+            gather=_of_losses(records),
             own_losses=self._losses,
         )
 
@@ -174,22 +200,35 @@ class GradientSum:
     def _with_parameters(self, gradients: Terms) -> list[tuple[nn.Parameter, Tensor | None]]:
         return list(zip(self._trained, gradients, strict=True))
 
-    def side_results(self, summed: Summed) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The losses' `sums` and `gather`; a collective if there are any."""
-        if not summed.has_side_results:
-            return {}, {}
-        return self._side.combine(self._world, self._num_micro_batches, self.is_exact)
-
 
 class RunningSum(GradientSum):
     """The default. Gradients pile up in `.grad`, which takes the least memory, and the last backward pass overlaps
     with their exchange."""
 
+    def begin(self, updates: bool, buffer_terms: Sequence[Tensor] = ()) -> None:
+        super().begin(updates, buffer_terms)
+        self._has_pile = False
+        self._pile: Terms = []
+
+    def before_forward(self) -> None:
+        if self._has_pile:
+            self._pile, self._has_pile = [parameter.grad for parameter in self._trained], False
+            for parameter in self._trained:
+                parameter.grad = None
+
+    def _put_pile_back(self, micro: MicroBatch, weight: Weight) -> None:
+        pile, self._pile = self._pile, []
+        if pile and weight.factor is not None:  # the factor must not reach the gradients of earlier micro-batches
+            self._gradients.add(micro.position, [_dense(*pair) for pair in zip(pile, self._trained, strict=True)])
+            return
+        for parameter, earlier in zip(self._trained, pile, strict=False):
+            if earlier is not None:
+                parameter.grad = earlier if parameter.grad is None else earlier + parameter.grad
+
     @contextlib.contextmanager
     def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
-        if weight.factor is not None:  # it must not reach the gradients of earlier micro-batches
-            self._gradients.add(micro.position, _take_gradients(self._trained))
-        self._parallelism.expect_weight(weight.factor)
+        self._before_backward(micro, weight)
+        self._put_pile_back(micro, weight)
         if is_last and self._exchange.early_buckets:
             with sending_early(self._exchange, self._trained, lambda indices: self._take_some(indices, weight)):
                 yield
@@ -199,6 +238,7 @@ class RunningSum(GradientSum):
             self._gradients.add(micro.position, self._take_weighted(weight))
         else:
             _separate_gradients(self._trained)
+            self._has_pile = True
 
     def _take_some(self, indices: list[int], weight: Weight) -> Terms:
         """This process's whole sums for some parameters, while the last backward pass goes on."""
@@ -215,7 +255,7 @@ class TreeSum(GradientSum):
 
     @contextlib.contextmanager
     def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
-        self._parallelism.expect_weight(weight.factor)
+        self._before_backward(micro, weight)
         yield
         self._gradients.add(micro.position, self._take_weighted(weight))
 
@@ -225,8 +265,8 @@ class ShardedSum(GradientSum):
 
     _parallelism: FullySharded
 
-    def begin(self, updates: bool) -> None:
-        super().begin(updates)
+    def begin(self, updates: bool, buffer_terms: Sequence[Tensor] = ()) -> None:
+        super().begin(updates, buffer_terms)
         self._sharded = [p for p in self._parameters if updates and p.requires_grad and is_sharded(p)]
         self._shard_gradients: Terms = [None] * len(self._sharded)
         for parameter in self._parameters if updates else ():
@@ -234,7 +274,7 @@ class ShardedSum(GradientSum):
 
     @contextlib.contextmanager
     def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
-        self._parallelism.expect_weight(weight.factor if weight.counts else 0.0)
+        self._before_backward(micro, weight)
         yield
         self._gradients.add(micro.position, self._take_weighted(weight))
         self._shard_gradients = add_terms(self._shard_gradients, self._parallelism.end_pass(self._sharded))
@@ -247,6 +287,19 @@ class ShardedSum(GradientSum):
 
 def choose_gradient_sum(parallelism: Parallelism, bitwise: bool) -> type[GradientSum]:
     return ShardedSum if isinstance(parallelism, FullySharded) else TreeSum if bitwise else RunningSum
+
+
+def _named(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A loss's `sums` or `gather`, under keys that those of buffers cannot meet."""
+    return {("loss", name): value for name, value in values.items()}
+
+
+def _of_losses(combined: dict[Any, Any]) -> dict[str, Any]:
+    return {name: value for (kind, name), value in combined.items() if kind == "loss"} if combined else combined
+
+
+def _of_buffers(combined: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in combined.items() if key[0] != "loss"} if combined else combined
 
 
 def _weigh(gradients: Terms, factor: Scalar | None) -> Terms:
@@ -278,11 +331,15 @@ def _separate_gradients(parameters: list[nn.Parameter]) -> None:
 def _take_gradients(parameters: list[nn.Parameter]) -> Terms:
     gradients: Terms = []
     for parameter in parameters:
-        gradient = parameter.grad
-        if gradient is not None:
+        if (gradient := parameter.grad) is not None:
             parameter.grad = None
-            if gradient.is_sparse:  # dense, it can be exchanged with the rest and suits every optimiser
-                dense = gradient.coalesce().to_dense()
-                gradient = dense.new_empty_strided(dense.shape, dense_strides(parameter)).copy_(dense)
-        gradients.append(gradient)
+        gradients.append(_dense(gradient, parameter) if gradient is not None and gradient.is_sparse else gradient)
     return gradients
+
+
+def _dense(gradient: Tensor | None, parameter: nn.Parameter) -> Tensor | None:
+    """Dense, a gradient can be exchanged with the rest and suits every optimiser."""
+    if gradient is None or not gradient.is_sparse:
+        return gradient
+    dense = gradient.coalesce().to_dense()
+    return dense.new_empty_strided(dense.shape, dense_strides(parameter)).copy_(dense)

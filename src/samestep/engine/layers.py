@@ -1,9 +1,11 @@
 """Changes to how some of a task's modules run: shared batch norm, recomputed activations, compilation."""
 
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,7 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 from samestep import patterns
 from samestep.cpu_kernels.layers import has_own_forward, tuned_forward
+from samestep.engine.buffers.buffers import LARGEST_FLAT_BYTES
+from samestep.engine.buffers.caches import Attributes
+from samestep.engine.buffers.copies import lazy_clone
 from samestep.errors import InputError
+from samestep.modes import set_attributes
 from samestep.parallel.batch_norm import SharedStatistics
 from samestep.parallel.settings import SharedBatchNormSettings
 from samestep.parallel.shards import is_called
@@ -87,22 +93,62 @@ def _recomputed(module: nn.Module, inner: Callable[..., Any], /, *args: Any, **k
         return inner(*args, **kwargs)
     if torch.compiler.is_compiling():  # the compiler recomputes without side effects by itself
         return checkpoint(inner, *args, use_reentrant=False, **kwargs)
-    before = [(m, name, b.clone()) for m in module.modules() for name, b in m._buffers.items() if b is not None]
-    contexts = (contextlib.nullcontext(), _EarlierBuffers(before))
-    return checkpoint(inner, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
+    first = _FirstPass(module, inner, args, kwargs)
+    contexts = (contextlib.nullcontext(), first)
+    return checkpoint(first.call, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
 
-class _EarlierBuffers:
-    """The second forward pass sees the buffers that the first saw, and leaves no mark on them."""
+class _FirstPass:
+    """The second forward pass sees the buffers, their attributes and the arguments that the first saw, and leaves no
+    mark on them. A key-value cache among the arguments has grown by then."""
 
-    def __init__(self, before: list[tuple[nn.Module, str, Tensor]]) -> None:
-        self._before = before
+    def __init__(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self._inner, self._is_second = inner, False
+        self._buffers = [(m, n, _copy(b)) for m in module.modules() for n, b in m._buffers.items()]
+        self._attributes = [(m, Attributes(m)) for m in dict.fromkeys(m for m, _, _ in self._buffers)]
+        self._arguments = {key: _unshared(v) for key, v in chain(enumerate(args), kwargs.items()) if _may_grow(v)}
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        earlier = {key: _unshared(value) for key, value in self._arguments.items()} if self._is_second else {}
+        return self._inner(
+            *(earlier.get(n, v) for n, v in enumerate(args)), **{k: earlier.get(k, v) for k, v in kwargs.items()}
+        )
 
     def __enter__(self) -> None:
-        self._live = [module._buffers[name] for module, name, _ in self._before]
-        for module, name, buffer in self._before:
-            module._buffers[name] = buffer.clone()
+        self._is_second = True
+        self._live = [module._buffers[name] for module, name, _ in self._buffers]
+        for module, name, buffer in self._buffers:
+            module._buffers[name] = _copy(buffer)
+        self._changes = [attributes.changes() for _, attributes in self._attributes]
+        for (_, attributes), changes in zip(self._attributes, self._changes, strict=True):
+            attributes.restore(changes)
 
     def __exit__(self, *error: object) -> None:
-        for (module, name, _), live in zip(self._before, self._live, strict=True):
+        for (module, name, _), live in zip(self._buffers, self._live, strict=True):
             module._buffers[name] = live
+        for (module, _), changes in zip(self._attributes, self._changes, strict=True):
+            set_attributes(module, changes)
+
+
+def _copy(buffer: Tensor | None) -> Tensor | None:
+    is_large = buffer is not None and buffer.layout == torch.strided and buffer.nbytes > LARGEST_FLAT_BYTES
+    lazy = lazy_clone(buffer) if buffer is not None and is_large else None
+    return lazy if lazy is not None or buffer is None else buffer.clone()
+
+
+def _may_grow(value: Any) -> bool:
+    is_cache = not isinstance(value, nn.Module | type) and any("Cache" in kind.__name__ for kind in type(value).__mro__)
+    return type(value) in (list, dict) or (is_cache and hasattr(value, "__dict__"))
+
+
+def _unshared(value: Any) -> Any:
+    """New containers round the same tensors."""
+    if not _may_grow(value):
+        return value
+    if type(value) is list:
+        return [_unshared(item) for item in value]
+    if type(value) is dict:
+        return {key: _unshared(item) for key, item in value.items()}
+    twin = copy.copy(value)
+    twin.__dict__ = _unshared(value.__dict__)
+    return twin

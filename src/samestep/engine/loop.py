@@ -9,22 +9,24 @@ from typing import Any
 
 from samestep.checkpoint import store
 from samestep.checkpoint.checkpointer import Checkpointer
-from samestep.engine.checks import check_monitor
+from samestep.engine.checks import RoundingCheck
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.flags import Intervals, StepFlags
 from samestep.engine.metrics import TrainMetrics
+from samestep.engine.monitor import check_monitor
 from samestep.engine.run import Run
 from samestep.engine.skips import SkippedSamples, SkippedUpdates
 from samestep.engine.state import TrainState
 from samestep.engine.step import train_step
-from samestep.errors import RunError
+from samestep.errors import InputError, RunError
 from samestep.logs import machine
 from samestep.logs.console import Display, Position, format_number
 from samestep.logs.media import MediaBuffer, first_of_each
 from samestep.logs.profiling import Profiler
 from samestep.logs.run_log import RunLog
 from samestep.logs.throughput import Throughput
-from samestep.parallel.world import raised_everywhere
+from samestep.parallel.world import raised_everywhere, with_marks_of
+from samestep.randomness import CallersGenerators
 from samestep.stopwatch import PAUSED
 
 logger = logging.getLogger(__name__)
@@ -51,14 +53,18 @@ class Loop:
         self._throughput = Throughput(run.size, config.log.axis, run.stopwatch, progress.step)
         self._profiler = Profiler(config.profile, log.folder, run.stopwatch, world.device, world.is_first)
         self._profiler.warn_if_out_of_reach(progress.step, run.size.total_steps)
+        self._rounding = RoundingCheck(state.task, config.schedule.warmup.steps(run.size), run.size.total_steps)
         self._next_speed_event = 0.0
         self._owes_save = self._keeps_next_save = False
         self.first_step = progress.step
         self.stop_reason: str | None = None
         """Set if a signal or the time limit has ended the loop."""
 
-    def run(self, stop_at: int | None) -> Generator[int | None, None, dict[str, Any]]:
-        """Yields None when it is ready, then each step that is not the last, and returns the summary."""
+    def run(
+        self, stop_at: int | None, generators: CallersGenerators, *, yields_steps: bool
+    ) -> Generator[int | None, None, dict[str, Any]]:
+        """Yields None when it is ready, then if asked each step that is not the last, and returns the summary."""
+        self._generators = generators
         run, state, flags, intervals = self._run, self._state, self._flags, self._intervals
         with contextlib.ExitStack() as stack:
             stack.enter_context(run.batches.loading(range(state.step, run.size.total_steps)))
@@ -79,9 +85,12 @@ class Loop:
                     self._owes_save |= intervals.is_due("save", step, flags) or self._keeps_next_save
                     if self._owes_save:
                         self._save(in_background=True)
-                    yield from self._yield_to_caller(step)
+                    if yields_steps:
+                        yield from self._yield_to_caller(step)
                 self._profiler.before_step(step)
+                self._rounding.before_step(step)
                 results = train_step(run, state, flags)
+                self._rounding.after_step(results)
                 self._log_reports(step)
                 self._metrics.add(results)
                 if self._throughput.refresh_is_due(state.step):
@@ -97,9 +106,13 @@ class Loop:
         self._world.watchdog.excused = True
         self._stopwatch.switch(PAUSED)
         self._run.backend_flags.unset()
+        self._state.tuning.pause()
+        self._generators.hand_back()
         try:
             yield step
         finally:
+            self._generators.take()
+            self._state.tuning.resume()
             self._run.backend_flags.set()
             self._stopwatch.switch("other")
             self._world.watchdog.excused = False
@@ -225,6 +238,14 @@ class Loop:
         weights = self._state.weights(which, self._run.parallelism)
         self._checkpointer.save_weights(name, weights, in_background=in_background)
 
+    def _check_loadable(self) -> None:
+        try:
+            with self._world.together():
+                self._state.as_built.check_loadable(self._state.task)
+        except InputError as error:
+            self._save_weights(store.MODEL, "live", in_background=False)
+            raise with_marks_of(error, InputError(f"{error}\nThe present weights are in {store.MODEL}.")) from None
+
     def _save(self, *, in_background: bool) -> None:
         run, checkpointer = self._run, self._checkpointer
         with self._stopwatch.timing("saving"):
@@ -232,6 +253,7 @@ class Loop:
             unlogged_sums = self._metrics.all_unlogged_sums()
             if in_background and self._skipped_updates.is_recent:
                 return  # these weights may be what is wrong, and must not push the good checkpoints out
+            self._check_loadable()
             about = run.description | {
                 "events_offset": self._log.events_offset(),
                 "job_id": run.world.rank_info.launch_id,

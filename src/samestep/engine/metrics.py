@@ -57,6 +57,7 @@ class TrainMetrics:
                 "At step %d the loss of phase '%s' depends on no trainable parameter of its module.",
                 *(result.step + 1, result.phase),
             )
+        self._progress.has_updated = True
         self._progress.skips_in_a_row.pop(result.phase, None)
         self._losses[result.phase] = float(result.weighted_loss) / float(result.weight)
         for micro in result.losses:

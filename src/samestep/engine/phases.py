@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from samestep.config.schema import Config
-from samestep.engine.buffers import Buffers
 from samestep.engine.gradients import GradientSum, choose_gradient_sum
 from samestep.engine.scale import GradientScale
 from samestep.engine.update import GradientNorms
@@ -164,7 +163,7 @@ def freeze_groups(task: Task, phases: list[Phase], config: Config) -> None:
 
 
 def build_phases(
-    task: Task, phases: list[Phase], config: Config, size: RunSize, parallelism: Parallelism, buffers: Buffers
+    task: Task, phases: list[Phase], config: Config, size: RunSize, parallelism: Parallelism
 ) -> list[PhaseState]:
     """Phases with the same module share an optimiser, unless one has optimiser settings or a function of its own."""
     built: list[PhaseState] = []
@@ -179,7 +178,7 @@ def build_phases(
             schedule = rates_from_function(phase.schedule, peaks, size, phase.name)
         else:
             schedule = rates_from_settings(_schedule_settings(config, phase), peaks, size)
-        built.append(_build_phase(task, phase, parameters, optimizer, schedule, config, parallelism, buffers))
+        built.append(_build_phase(task, phase, parameters, optimizer, schedule, config, parallelism))
     if not any(phase.optimizer for phase in built):
         raise InputError(
             "The task has no parameter to train. Check that it has modules, and that no group freezes all."
@@ -217,7 +216,6 @@ def _build_phase(
     schedule: Rates,
     config: Config,
     parallelism: Parallelism,
-    buffers: Buffers,
 ) -> PhaseState:
     world, fp16, has_after_update = parallelism.world, config.precision == "fp16", has_hook(task, "after_update")
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
@@ -235,7 +233,6 @@ def _build_phase(
     )
     gradient_sum = choose_gradient_sum(parallelism, config.bitwise)(
         parameters,
-        buffers.term_shapes(),
         len(config.micro_batch_sizes),
         scale,
         parallelism,

@@ -11,6 +11,7 @@ from samestep.config.schema import EvalSettings
 _STORED = (
     "step", "samples_seen", "logged_step", "evaluated_step", "last_val", "best", "patience_mark",
     "evaluations_without_gain", "bad_samples", "skips_in_a_row", "skipped_updates", "unlogged_sums", "latest_values",
+    "has_updated",
 )  # fmt: skip
 
 
@@ -30,6 +31,7 @@ class Progress:
     bad_samples: dict[str, list[int]] = field(default_factory=dict)
     skips_in_a_row: dict[str, int] = field(default_factory=dict)
     skipped_updates: int = 0
+    has_updated: bool = False
     unlogged_sums: dict[int, dict[str, list[float]]] = field(default_factory=dict)
     """For each position in the batch, each value's weighted sum and its weight. A process holds its own positions."""
     latest_values: dict[str, float] = field(default_factory=dict)
@@ -44,6 +46,8 @@ class Progress:
         """`keeps` says which positions' sums are this process's."""
         own_sums = {position: sums for position, sums in stored["unlogged_sums"].items() if keeps(position)}
         fields: dict[str, Any] = {key: stored[key] for key in _STORED if key in stored} | {"unlogged_sums": own_sums}
+        if "has_updated" not in stored:  # format 1 counted only the skipped ones
+            fields["has_updated"] = stored["step"] > stored["skipped_updates"]
         return cls(**fields)
 
     def is_over(self, total_steps: int, settings: EvalSettings) -> bool:

@@ -14,7 +14,6 @@ from samestep.checkpoint.reader import CheckpointReader
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.storage import Storage, find_checkpoint, open_storage
 from samestep.config.changes import compare_settings, without_harmless
-from samestep.cpu_kernels.layers import faster_layers
 from samestep.data.cache import shared_cache
 from samestep.engine import checks
 from samestep.engine.evaluation.evaluator import Evaluation
@@ -27,6 +26,7 @@ from samestep.logs.console import Display, format_number
 from samestep.logs.run_log import RunLog
 from samestep.parallel.world import World, with_marks_of
 from samestep.processes import stop_request
+from samestep.randomness import CallersGenerators
 
 logger = logging.getLogger(__name__)
 
@@ -54,18 +54,22 @@ class Session:
         self._open_steps: weakref.ref[_Steps] | None = None
         self.summary: dict[str, Any] = {}
 
-    def steps(self, stop_at: int | None = None) -> Iterator[int]:
-        """Loads the run at once. The iterator takes one step each time, and saves the run if it is left early."""
+    def steps(self, stop_at: int | None = None, *, yields_steps: bool = True) -> Iterator[int]:
+        """Loads the run at once. The iterator takes one step each time, or without `yields_steps` all of them.
+
+        It saves the run if it is left early.
+        """
         _close(self._open_steps)
-        steps = self._steps(stop_at)
+        steps = self._steps(stop_at, yields_steps)
         self._open_steps = weakref.ref(steps)
         next(steps, None)
         return cast(Iterator[int], steps)
 
-    def _steps(self, stop_at: int | None) -> _Steps:
+    def _steps(self, stop_at: int | None, yields_steps: bool) -> _Steps:
         """Yields None once the run is loaded, and then the steps."""
         self.summary, took_last_step = {}, False
-        with self._guarding(), self._open_storage(to_write=True) as storage:
+        generators = CallersGenerators(self._world.device)
+        with generators, self._guarding(), self._open_storage(to_write=True) as storage:
             if self._finished_without_checkpoints(storage.folder):
                 return
             loaded = self._load(storage)
@@ -75,7 +79,7 @@ class Session:
                 return
             with self._training(loaded, storage) as loop:
                 try:
-                    self.summary = yield from loop.run(stop_at)
+                    self.summary = yield from loop.run(stop_at, generators, yields_steps=yields_steps)
                     took_last_step = state.step > loop.first_step
                 except GeneratorExit:
                     self._wait_for_all_to_leave(loop.first_step, state.step)
@@ -88,16 +92,16 @@ class Session:
 
     def evaluate(self, stored: Stored | None = None) -> Evaluation:
         """The `stored` weights; else those in memory, of the folder's last checkpoint, or as built."""
-        with self._watching():
+        with CallersGenerators(self._world.device), self._watching():
             if self._in_memory is not None and stored is None:
-                run = self._in_memory.started.run
+                run, state, _ = self._in_memory.started
             elif self._spec.out is None or stored is not None:
-                run = start(self._spec, self._world, stored, to_train=False).run
+                run, state, _ = start(self._spec, self._world, stored, to_train=False)
             else:
                 with self._open_storage(to_write=False) as storage:
                     find_checkpoint(storage, self._world)
-                    run = start(self._spec, self._world, self._read_checkpoint(storage), to_train=False).run
-            with run.backend_flags.applied():
+                    run, state, _ = start(self._spec, self._world, self._read_checkpoint(storage), to_train=False)
+            with run.backend_flags.applied(), state.tuning.laid_out():
                 evaluation = run.evaluator.run()
         assert evaluation is not None
         return evaluation
@@ -160,14 +164,13 @@ class Session:
         """All that lasts as long as the loop. It is closed in the reverse order."""
         (run, state, _), world, job = loaded.started, self._world, self._spec.job
         config, progress = run.config, state.progress
-        log = RunLog(storage.folder, config.log, job.observer, world, is_writer=storage.is_writer)
+        observer = job.observer and functools.partial(state.tuning.call_hook, job.observer)
+        log = RunLog(storage.folder, config.log, observer, world, is_writer=storage.is_writer)
         checkpointer = Checkpointer(storage, config.checkpoint.keep, job.metadata, log, world)
         with contextlib.ExitStack() as stack:
             stack.enter_context(shared_cache(default_cache_bytes() if config.cache is None else config.cache, world))
-            if config.memory_format != "as_built" and not config.compile:
-                stack.enter_context(faster_layers(state.task))
+            stack.enter_context(state.tuning.applied())
             stack.enter_context(run.backend_flags.applied())
-            checks.check_evaluation(config.eval, run.evaluator, world)
 
             stack.callback(log.close)
             stack.callback(checkpointer.finish_mirror, config.timeout.seconds / 4)

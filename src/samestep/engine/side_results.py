@@ -1,5 +1,9 @@
-"""A loss's `sums` and `gather`, combined in micro-batch order for `after_update`."""
+"""Sums and records whose shapes are not known in advance, combined in micro-batch order.
 
+They are a loss's `sums` and `gather`, for `after_update`, and the rare changes of buffers.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,28 +14,28 @@ from samestep.errors import InputError
 from samestep.parallel import tree
 from samestep.parallel.exchange import Exchange, LocalSum
 from samestep.parallel.world import World
-from samestep.task import LossResult
 
 
 class SideResults:
     def __init__(self) -> None:
-        self._sums: dict[int, dict[str, Tensor]] = {}
-        self._gathered: list[dict[str, Any]] = []
+        self._sums: dict[int, dict[Any, Tensor]] = {}
+        self._gathered: list[dict[Any, Any]] = []
 
     def __bool__(self) -> bool:
         return bool(self._sums)
 
-    def add(self, position: int, result: LossResult) -> None:
-        self._sums[position] = {name: _summable(value) for name, value in (result.sums or {}).items()}
-        self._gathered.append(detached(result.gather or {}))
+    def add(self, position: int, sums: Mapping[Any, Any], gather: Mapping[Any, Any]) -> None:
+        if sums or gather:
+            self._sums.setdefault(position, {}).update({name: _summable(value) for name, value in sums.items()})
+            self._gathered.append(detached(gather))
 
-    def combine(self, world: World, micro_batches: int, exact: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def combine(self, world: World, micro_batches: int, exact: bool) -> tuple[dict[Any, Tensor], dict[Any, Any]]:
         """A collective. Idle processes do not know what there is to add, so the shapes go round first."""
         shapes = {(name, v.shape, v.dtype): None for sums in self._sums.values() for name, v in sums.items()}
         own = [gathered for gathered in self._gathered if gathered]
         shapes, records = world.fold((shapes, on_cpu(own)), lambda a, b: (a[0] | b[0], a[1] + b[1]))
-        like: dict[str, Tensor] = {}
-        pieces: dict[str, list[Any]] = {}
+        like: dict[Any, Tensor] = {}
+        pieces: dict[Any, list[Any]] = {}
         with world.together():
             for name, shape, dtype in shapes:
                 first = like.setdefault(name, torch.empty(shape, dtype=dtype, device="meta"))

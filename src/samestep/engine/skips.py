@@ -42,8 +42,15 @@ class SkippedUpdates:
 
     def check_something_was_learnt(self) -> None:
         with self._world.together():
-            if self._progress.step in self._progress.skips_in_a_row.values():
+            if self._progress.step in self._progress.skips_in_a_row.values() or (
+                self._progress.skipped_updates and not self._progress.has_updated
+            ):
                 raise RunError("Every update of this run was skipped for values that are not finite. See events.jsonl.")
+            if self._progress.step and not self._progress.has_updated:
+                raise RunError(
+                    "This run has made no update, so it has learnt nothing. Its phases never began, or every step had "
+                    "the weight 0 or overflowed under fp16."
+                )
 
     def add(self, result: UpdateResult) -> None:
         """A collective. A lower loss scale, and a step of weight 0, are no faults."""

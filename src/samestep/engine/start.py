@@ -3,6 +3,7 @@
 Training and evaluation, new runs and stored ones, all come this way. Every function here is a collective.
 """
 
+import contextlib
 import functools
 import logging
 from dataclasses import dataclass, field, replace
@@ -14,16 +15,19 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from samestep.checkpoint import store
+from samestep.checkpoint.as_built import AsBuilt
 from samestep.checkpoint.encoding import encode
+from samestep.checkpoint.loading import buffer_slots, start_from
 from samestep.checkpoint.reader import CheckpointReader
 from samestep.checkpoint.tensor_file import check_storable
-from samestep.checkpoint.weights import load_into, match_weights, start_from
 from samestep.config.changes import Change
 from samestep.config.schema import Config
-from samestep.cpu_kernels.memory_format import set_memory_format
+from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, set_channels_last
+from samestep.cpu_kernels.tuning import Tuning
 from samestep.data.assignment import DataAssignment
+from samestep.data.batches import on_cpu
 from samestep.data.source import BatchSource, LoaderOptions, ValidationSource
-from samestep.engine import checks, layers, resume
+from samestep.engine import checks, layers, layout, monitor, resume
 from samestep.engine.backend_flags import BackendFlags, anomaly_mode, autocast, explain_device_error
 from samestep.engine.buffers import Buffers
 from samestep.engine.evaluation.evaluator import Evaluator
@@ -31,7 +35,7 @@ from samestep.engine.imported import load_imported, load_imported_average, read_
 from samestep.engine.phases import build_phases, checked_phases, freeze_groups
 from samestep.engine.progress import Progress
 from samestep.engine.run import Run, RunSpec
-from samestep.engine.state import TrainState, load_modes, load_unsaved_buffers, non_finite_parameters
+from samestep.engine.state import TrainState, load_modes, load_module, non_finite_parameters
 from samestep.engine.trial import Trial, lazy_weights
 from samestep.errors import InputError
 from samestep.launch.resources import choose_workers_and_threads
@@ -81,12 +85,15 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
         config = config.model_copy(update={"sharding": "none"})
         job = job if lazy_weights(task) else replace(job, train=None)
     workers, threads = choose_workers_and_threads(world.rank_info, config.workers, config.threads, world.device.type)
-    backend_flags = BackendFlags(threads, config.bitwise, config.tf32, world.device, anomaly_mode(config))
+    backend_flags = BackendFlags(
+        threads, config.bitwise, config.tf32, world.device, anomaly_mode(config), bool(config.compile)
+    )
     seed = functools.partial(seed_generators, config.seed, device=world.device)
     precision = autocast(config.precision, world.device)
     parallelism = choose_parallelism(config.sharding, world)(world, functools.partial(explain_device_error, config))
 
-    decisions = dict(stored.state.get("decisions", {})) if stored else {}
+    decisions = dict(stored.state.get("decisions", {"first_format": 1})) if stored else {}
+    decisions.setdefault("first_format", store.FORMAT_VERSION)
 
     # 2. The data, and from it the run's length.
     assignment = DataAssignment(job, world, spec.split)
@@ -101,7 +108,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
         changes = resume.check_changes(spec, config, description, stored.state) if stored and resumes else []
     changed = {change.key for change in changes if change.alters_steps}
 
-    with backend_flags.applied():
+    with backend_flags.applied(), contextlib.ExitStack() as stack:
         with world.watchdog.excusing("preparing the task"):
             # 4. The task, on its device and with its weights.
             if stored is None:
@@ -113,14 +120,17 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
                 phases = checked_phases(job, config) if job.train is not None else []
                 trial = Trial(task, phases, batches, config.micro_batch_sizes, seed, precision)
                 _move_to_device(task, world.device)
-                _load_weights(job, config, weights, trial)
+                as_built = AsBuilt(task)
+                _load_weights(job, config, stored, weights, trial, world.device)
                 del weights
-                set_memory_format(task, config.memory_format)
+                if config.memory_format == "channels_last":
+                    set_channels_last(convolution_weights(task))
                 freeze_groups(task, phases, config)
                 if phases:
                     start_training_mode(task)
                 if stored is not None:
-                    _load_module_state(task, stored, changed)
+                    _load_modes(task, stored, changed)
+                as_built.note_loaded(task)
                 check_storable(encode(task.state_dict()))
             if stored is None:
                 _broadcast_weights(task, world)
@@ -129,16 +139,31 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
             # 5. The average is copied before any layer is adapted or sharded.
             average = _make_average(task, config, stored, world)
             load_imported_average(average, imported)
+            tuning = _choose_tuning(trial, average, config, stored, decisions, parallelism)
+            stack.enter_context(tuning.laid_out())
             _parallelize(task, average, config, parallelism, shares_batch_norm=bool(phases))
             ema = Ema(task, average, config.ema, local_part) if average is not None and config.ema else None
-            buffers = Buffers(task, world)
+            if ema is not None:
+                ema.choose_copied(stored.state.get("ema") if stored else None, decisions["first_format"])
+            buffers = Buffers(task, world, as_format_1=decisions["first_format"] == 1)
+            if stored is not None:
+                buffers.load_cache_attributes(stored.state.get("cache_attributes", {}))
 
             # 6. Optimisers, and the rest of the state.
             with world.together():
-                built = build_phases(task, phases, config, size, parallelism, buffers) if to_train and phases else []
+                built = build_phases(task, phases, config, size, parallelism) if to_train and phases else []
             strides = strides_to_keep(parameter for parameter in task.parameters() if not is_sharded(parameter))
             state = TrainState(
-                task, built, buffers, ema, Progress(stored.step if stored else 0), strides, built_infinite, decisions
+                task,
+                built,
+                buffers,
+                ema,
+                Progress(stored.step if stored else 0),
+                strides,
+                built_infinite,
+                as_built,
+                tuning,
+                decisions,
             )
             if stored is not None and resumes:
                 changes += _resume(state, stored, spec, changed, batches.positions, parallelism)
@@ -151,9 +176,14 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
         with world.together():
             if built and (stored is None or changed) and not parallelism.in_lockstep:
                 trial.check_single_sample(state.step, buffers, config.micro_batch_size)
+        averaged = ema if config.eval.weights == "ema" else None
+        evaluator = Evaluator(task, validation, parallelism, buffers, averaged, tuning, seed, precision)
+        if to_train and not state.progress.is_over(size.total_steps, config.eval):
+            earlier = stored.state["config"]["eval"] if stored else None
+            config = monitor.check_monitor_and_direction(config, spec.config.eval.mode, earlier, evaluator, world)
+            description["config"] = config.plain()
+            checks.warn_of_dropout_left_off(task)
 
-    averaged = ema if config.eval.weights == "ema" else None
-    evaluator = Evaluator(task, validation, parallelism, buffers, averaged, seed, precision)
     resources = {"processes": world.size, "threads": threads, "workers": workers}
     run = Run(
         config, size, world, batches, parallelism, evaluator, backend_flags, seed, precision, resources, description
@@ -213,15 +243,11 @@ def _move_to_device(task: nn.Module, device: torch.device) -> None:
                 module._buffers[name] = buffer.contiguous()
 
 
-def _load_weights(job: Job, config: Config, weights: dict[str, Any] | None, trial: Trial) -> None:
-    if weights is not None:
-        match = match_weights(job.task, weights)
-        if not match.is_exact:
-            raise InputError(
-                f"The checkpoint does not fit the task, which must have been changed.{match.leftovers()}\n"
-                "Undo the change, or start a new run from what fits: choose another --out, with init_from this one."
-            )
-        load_into(job.task, weights)
+def _load_weights(
+    job: Job, config: Config, stored: Stored | None, weights: dict[str, Any] | None, trial: Trial, device: torch.device
+) -> None:
+    if stored is not None and weights is not None:
+        load_module(job.task, weights, stored.state, device, averaged=stored.is_average)
     elif config.init_from is not None:
         if trial.phases:
             trial.materialize_lazy_weights()
@@ -231,11 +257,10 @@ def _load_weights(job: Job, config: Config, weights: dict[str, Any] | None, tria
     trial.materialize_lazy_weights()
 
 
-def _load_module_state(task: Task, stored: Stored, changed: set[str]) -> None:
+def _load_modes(task: Task, stored: Stored, changed: set[str]) -> None:
     # New options or groups may freeze other things, and then the task as it was built is right.
     if not any(key.startswith("options.") or key.endswith("optimizer.groups") for key in changed):
         load_modes(task, stored.state)
-    load_unsaved_buffers(task, stored.state, averaged=stored.is_average)
 
 
 def _broadcast_weights(task: Task, world: World) -> None:
@@ -247,6 +272,9 @@ def _broadcast_weights(task: Task, world: World) -> None:
         if not is_same:
             raise InputError("The task's weights have other shapes than on rank 0. Build it the same everywhere.")
     world.broadcast_tensors(weights)
+    for _, owner, name in buffer_slots(task) if world.size > 1 else ():
+        if (buffer := owner._buffers[name]) is not None and buffer.layout != torch.strided:
+            owner._buffers[name] = world.broadcast(on_cpu(buffer)).to(buffer.device)
 
 
 def _make_average(task: Task, config: Config, stored: Stored | None, world: World) -> nn.Module | None:
@@ -258,9 +286,32 @@ def _make_average(task: Task, config: Config, stored: Stored | None, world: Worl
         if config.ema.device == "cpu":
             average.cpu()
         if stored is not None and weights is not None:
-            load_into(average, weights)
-            load_unsaved_buffers(average, stored.state, averaged=True)
+            device = torch.device("cpu") if config.ema.device == "cpu" else world.device
+            load_module(average, weights, stored.state, device, averaged=True)
     return average
+
+
+def _choose_tuning(
+    trial: Trial,
+    average: nn.Module | None,
+    config: Config,
+    stored: Stored | None,
+    decisions: dict[str, Any],
+    parallelism: Parallelism,
+) -> Tuning:
+    is_format_1 = stored is not None and bool(stored.state) and "decisions" not in stored.state
+    weights = [*convolution_weights(trial.task), *(convolution_weights(average) if average is not None else ())]
+    is_wanted = (
+        config.memory_format == "auto"
+        and not isinstance(parallelism, FullySharded)  # FSDP2 shards rows
+        and layout.wants_channels_last(trial, config, decisions, parallelism.world, is_format_1=is_format_1)
+    )
+    return Tuning(
+        trial.task,
+        ChannelsLast(weights if is_wanted else ()),
+        patches_layers=config.memory_format != "as_built" and not config.compile,
+        hides_from_hooks=decisions["first_format"] > 1,
+    )
 
 
 def _parallelize(

@@ -17,9 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from samestep.checkpoint import store
+from samestep.checkpoint.as_built import AsBuilt, restore_reshaped_buffers
 from samestep.checkpoint.encoding import Encoded, encode
+from samestep.checkpoint.loading import load_exactly, set_buffer
 from samestep.checkpoint.reader import CheckpointReader
 from samestep.checkpoint.tensor_file import check_storable
+from samestep.cpu_kernels.tuning import Tuning
 from samestep.engine.buffers import Buffers
 from samestep.engine.phases import PhaseState
 from samestep.engine.progress import Progress
@@ -28,7 +31,7 @@ from samestep.optim.ema import Ema
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.parallelism import Parallelism
 from samestep.parallel.shards import local_part
-from samestep.strides import Strides
+from samestep.strides import Strides, strides_to_keep
 from samestep.task import Task
 
 logger = logging.getLogger(__name__)
@@ -45,6 +48,8 @@ class TrainState:
     """The parameters' memory formats, which optimiser state must match."""
     built_infinite: set[str]
     """Parameters that were built with infinite values, such as forbidden transitions."""
+    as_built: AsBuilt
+    tuning: Tuning
     decisions: dict[str, Any] = field(default_factory=dict)
     """Choices that were made once, at the run's first start, and that a resume reuses."""
 
@@ -70,6 +75,15 @@ class TrainState:
             if phase.optimizer is not None and phase.optimizer not in named.values():
                 named[phase.name] = phase.optimizer
         return named
+
+    def give_up_layout(self) -> None:
+        """From now on the weights are laid out as they were built, and so must be all that goes with them."""
+        self.tuning.give_up_layout()
+        self.strides = strides_to_keep(parameter for parameter, _ in self.strides)
+        for optimizer in self.optimizers.values():
+            optimizer.load_state_dict(optimizer.state_dict())
+        for phase in self.phases:
+            phase.gradient_sum.forget_layout()
 
     def check_weights_are_finite(self) -> None:
         """A finite gradient can still overflow in the update, and no such weights may be saved."""
@@ -103,6 +117,10 @@ class TrainState:
                     "training": {name: module.training for name, module in task.named_modules()},
                     "unsaved_buffers": _unsaved_buffers(task),
                     "unsaved_ema_buffers": _unsaved_buffers(ema.module) if ema else {},
+                    "reshaped_buffers": self.as_built.reshaped_buffers(task),
+                    "reshaped_ema_buffers": self.as_built.reshaped_buffers(ema.module) if ema else {},
+                    "cache_attributes": self.buffers.cache_attributes(),
+                    "ema": ema.state_dict() if ema else {},
                 }
                 parts = {
                     store.STATE: encode(state),
@@ -154,12 +172,20 @@ def load_modes(task: nn.Module, stored: dict[str, Any]) -> None:
         module.training = training.get(name, module.training)
 
 
-@torch.no_grad()
-def load_unsaved_buffers(module: nn.Module, stored: dict[str, Any], *, averaged: bool) -> None:
-    values = stored.get("unsaved_ema_buffers" if averaged else "unsaved_buffers", {})
-    for name, buffer in _unsaved_buffers(module).items():
-        if name in values and values[name].shape == buffer.shape:
-            buffer.copy_(values[name])
+def load_module(
+    module: nn.Module, weights: dict[str, Any], stored: dict[str, Any], device: torch.device, *, averaged: bool
+) -> None:
+    """The state dict, and the buffers that it leaves out or has no room for. `stored` is the state file's content."""
+    unsaved = stored.get("unsaved_ema_buffers" if averaged else "unsaved_buffers", {})
+    unsaved = {key.lstrip("."): value for key, value in unsaved.items()}
+    reshaped = stored.get("reshaped_ema_buffers" if averaged else "reshaped_buffers", {})
+    restore_reshaped_buffers(module, reshaped, weights | unsaved, device)
+    advice = "\nUndo the change, or start a new run from what fits: choose another --out, with init_from this one."
+    load_exactly(module, weights, advice, resizes=not stored)
+    for key, buffer in _unsaved_buffers(module).items():
+        if (value := unsaved.get(key.lstrip("."))) is not None and value.shape == buffer.shape:
+            path, _, name = key.rpartition(".")
+            set_buffer(module.get_submodule(path), name, value.to(buffer.device, buffer.dtype), is_persistent=False)
 
 
 def _unsaved_buffers(task: nn.Module) -> dict[str, Tensor]:
@@ -168,7 +194,7 @@ def _unsaved_buffers(task: nn.Module) -> dict[str, Tensor]:
         f"{prefix}.{name}": buffer
         for prefix, module in task.named_modules()
         for name, buffer in module._buffers.items()
-        if name in module._non_persistent_buffers_set and buffer is not None and buffer.layout == torch.strided
+        if name in module._non_persistent_buffers_set and buffer is not None
     }
 
 

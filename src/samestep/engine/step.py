@@ -10,11 +10,13 @@ import torch
 
 from samestep.data.batches import detached
 from samestep.data.source import MicroBatch
+from samestep.engine import layout
 from samestep.engine.flags import StepFlags
 from samestep.engine.gradients import Summed
 from samestep.engine.phases import PhaseState
 from samestep.engine.run import Run
 from samestep.engine.state import TrainState
+from samestep.engine.trial import is_layout_to_blame
 from samestep.engine.update import UpdateResult, step_optimizer
 from samestep.modes import without_gradients
 from samestep.strides import restore_strides
@@ -31,11 +33,15 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
     if has_hook(state.task, "before_step"):  # even after an error: it may freeze weights, which sizes the all-reduce
         with run.world.defer_errors():
             run.seed(step, "before_step")
-            state.task.before_step()
+            state.tuning.call_hook(state.task.before_step)
 
     phases = [phase for phase in state.phases if phase.runs_at(step)]
     for phase in phases:
-        summed = forward_backward(run, state, phase, micro_batches, flags)
+        try:
+            summed = forward_backward(run, state, phase, micro_batches, flags)
+        except Exception as error:
+            give_up_layout_or_raise(error, run, state, micro_batches)
+            summed = forward_backward(run, state, phase, micro_batches, flags)
         phase.has_outputs = phase.has_outputs or summed.has_outputs
         if phase.updates_at(step):
             results.append(update(run, state, phase, summed))
@@ -45,7 +51,7 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
         flags.all_reduce()
 
     if state.ema is not None:
-        state.ema.update(step + 1)
+        state.ema.update(step + 1, state.buffers.cache_attributes)
     run.stopwatch.switch("other")
     state.advance(run.size.batch_size)
     return results
@@ -62,12 +68,13 @@ def forward_backward(
     elif run.world.has_failed:
         micro_batches = []
 
-    total.begin(updates)
+    buffers.snapshot()
+    total.begin(updates, buffers.term_shapes)
     with run.parallelism.training_passes(), without_gradients(phase.frozen_at(step)), torch.enable_grad():
-        buffers.snapshot()
         restore_strides(state.strides)
         for micro in micro_batches:
             run.world.watchdog.beat("computing", step)
+            total.before_forward()
             run.seed(step, micro.position, "phase", phase.name)
             with run.autocast():
                 returned = phase.loss(*loss_arguments(phase.definition, micro.batch, micro.outputs))
@@ -103,14 +110,13 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
 
     rates = phase.schedule(step)
     if phase.skips_on_device or ok:
-        sums, gather = phase.gradient_sum.side_results(summed)
         with run.parallelism.updating():
             if phase.update_may_draw:
                 run.seed(step, "update", phase.name)
             skip = ~ok if phase.skips_on_device else None
             step_optimizer(phase.optimizer, summed.gradients, rates, norms.clipped, skip, phase.norms)
             if phase.has_after_update:
-                state.task.after_update(phase.name, sums, gather)
+                state.tuning.call_hook(state.task.after_update, phase.name, summed.sums, summed.gather)
     return UpdateResult(
         step=step,
         phase=phase.name,
@@ -123,3 +129,15 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
         losses=summed.own_losses,
         had_gradient=bool(summed.gradients) or phase.optimizer is None,
     )
+
+
+def give_up_layout_or_raise(error: Exception, run: Run, state: TrainState, micro_batches: list[MicroBatch]) -> None:
+    """A phase commits nothing before its all-reduce, so all processes can begin it again with the weights as built."""
+    if not is_layout_to_blame(error, state.tuning.layout, run.world):
+        raise error
+    layout.note_failure(error, state.step, state.decisions)
+    state.buffers.restore()
+    state.give_up_layout()
+    with run.world.defer_errors():
+        for micro in micro_batches:  # the loss may have changed them in place
+            micro.batch = run.batches.read(state.step, micro.position)

@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -40,7 +40,7 @@ class Trainer:
             raise InputError(f"A Trainer takes a samestep.Job(task, train=..., val=...), not {type(job).__name__}.")
         if not isinstance(config, Mapping | None):
             raise InputError(f"A Trainer takes its config as a mapping, not {type(config).__name__}.")
-        checked = check_config(Draft(_as_dicts(config or {})))
+        checked = check_config(Draft(_as_plain(config or {})))
         if checked.options and checked.recipe is None:
             raise InputError("options: these are a recipe's arguments, and this job is already built. Leave them out.")
         place = None if out is None else absolute_place(out)
@@ -62,7 +62,7 @@ class Trainer:
 
         A signal or the time limit saves the run and raises `samestep.Stopped`.
         """
-        for _ in self.steps(stop_at=stop_at):
+        for _ in self._steps(stop_at, yields_steps=False):
             pass
         return self._session.summary
 
@@ -71,9 +71,12 @@ class Trainer:
 
         The checkpoint is loaded at once, so that jobs which share a network have all loaded before any goes on.
         """
+        return self._steps(stop_at, yields_steps=True)
+
+    def _steps(self, stop_at: int | None, *, yields_steps: bool) -> Iterator[int]:
         if self._spec.out is None:
             raise InputError("Training needs a folder for its logs and checkpoints: Trainer(job, config, out=DIR).")
-        return self._session.steps(stop_at)
+        return self._session.steps(stop_at, yields_steps=yields_steps)
 
     def evaluate(self) -> dict[str, Any]:
         """The validation values of the run's present weights. Nothing is logged or written."""
@@ -82,5 +85,9 @@ class Trainer:
         return self._session.evaluate().values
 
 
-def _as_dicts(value: Any) -> Any:
-    return {key: _as_dicts(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+def _as_plain(value: Any) -> Any:
+    """Hydra's mappings and lists are no dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: _as_plain(item) for key, item in value.items()}
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return [_as_plain(item) for item in value] if is_list else value

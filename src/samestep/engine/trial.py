@@ -7,14 +7,16 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from samestep.cpu_kernels.memory_format import ChannelsLast, may_be_about_layout
 from samestep.data.batches import detached
 from samestep.data.source import BatchSource
 from samestep.engine.buffers import Buffers
 from samestep.errors import InputError, abridge
 from samestep.modes import evaluation_mode, without_gradients
+from samestep.parallel.world import World, raised_everywhere
 from samestep.task import Phase, compute_loss
 
 _MOST_TRIES = 64
@@ -22,6 +24,11 @@ _MOST_TRIES = 64
 
 def lazy_weights(task: nn.Module) -> list[str]:
     return [name for name, tensor in chain(task.named_parameters(), task.named_buffers()) if is_lazy(tensor)]
+
+
+def is_layout_to_blame(error: Exception, layout: ChannelsLast, world: World) -> bool:
+    """Whether all processes should try again without it. It is a collective, where they all have this error."""
+    return bool(layout and raised_everywhere(error) and world.add_counts([may_be_about_layout(error)])[0])
 
 
 @dataclass
@@ -35,13 +42,20 @@ class Trial:
     seed: Callable[..., None]
     autocast: Callable[[], AbstractContextManager[Any]]
 
-    def _forward(self, step: int, position: int) -> None:
-        batch, outputs = self.batches.read(step, position), dict[str, Any]()
+    def forward(self, phases: list[Phase], batch: Any, step: int, position: int) -> list[Tensor]:
+        """Each phase's loss."""
+        outputs, losses = dict[str, Any](), []
         made = [parameter for parameter in self.task.parameters() if not is_lazy(parameter)]
-        for phase in self.phases:
+        for phase in phases:
             self.seed(step, position, "probe", phase.name)
             with self.autocast(), torch.enable_grad(), without_gradients(made):
-                outputs.update(detached(compute_loss(phase, batch, outputs).outputs or {}))
+                result = compute_loss(phase, batch, outputs)
+            outputs.update(detached(result.outputs or {}))
+            losses.append(result.loss)
+        return losses
+
+    def _forward(self, step: int, position: int) -> None:
+        self.forward(self.phases, self.batches.read(step, position), step, position)
 
     def materialize_lazy_weights(self) -> None:
         """Lazy layers take their shapes from the first micro-batches that use them."""
@@ -74,3 +88,4 @@ class Trial:
             ) from None
         finally:
             buffers.restore()
+            buffers.release()

@@ -21,7 +21,7 @@ from samestep.strides import is_dense
 _FUSABLE: dict[str, Any] = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _BUILT_IN: dict[str, Any] = {**_FUSABLE, "lamb": Lamb, "lars": Lars}
 # These look at one number at a time, or can be given their norms, so they work on a part of the model.
-_SHARDABLE = (*_BUILT_IN, "adabelief", "adadelta", "adagrad", "adamax", "lion", "nadamw", "radam", "rmsprop")
+ELEMENTWISE = (*_BUILT_IN, "adabelief", "adadelta", "adagrad", "adamax", "lion", "nadamw", "radam", "rmsprop")
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ class NamedOptimizer(Optimizer):
         self.may_draw = settings.name not in _BUILT_IN or self.accumulator is not None
         factory = _find_class(settings.name, key)
         arguments = _arguments(settings, factory, key)
-        if sharding is not None and settings.name not in _SHARDABLE:
-            raise InputError(f"{key}.name: '{settings.name}' cannot be sharded. These can: {', '.join(_SHARDABLE)}.")
+        if sharding is not None and settings.name not in ELEMENTWISE:
+            raise InputError(f"{key}.name: '{settings.name}' cannot be sharded. These can: {', '.join(ELEMENTWISE)}.")
         if settings.name in _FUSABLE and not {"fused", "foreach", "dampening", "differentiable"} & arguments.keys():
             arguments["fused"] = all(map(_can_fuse, parameters.values())) or None
         self.is_fused = settings.name in _BUILT_IN and bool(arguments.get("fused"))

@@ -9,7 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from samestep.checkpoint.weights import load_into, load_weights, match_weights
+from samestep.checkpoint.loading import load_exactly
+from samestep.checkpoint.weights import load_weights
 from samestep.data.batches import collate, to_device
 from samestep.errors import InputError, SampleError, suggest
 from samestep.fileio.folders import list_files
@@ -29,13 +30,13 @@ class OwnTask:
         averaged = load_weights(average.file) if average else None  # now, before a live run prunes it
         job = self._build()
         self._run.note_other_metadata(job.metadata)
-        if not (match := match_weights(job.task, model.weights)).is_exact:
-            raise InputError(f"The weights do not fit the task, which must have been changed.{match.leftovers()}")
+        load_exactly(job.task, model.weights, resizes=True)
         job.task.step = self._step
         context_of(job.task).total_steps = self._run.summary.get("total_steps", self._step)
-        load_into(job.task, model.weights).to(model.device).eval()
+        job.task.to(model.device).eval()
         if averaged:
-            context_of(job.task).ema = load_into(copy_for_average(job.task), averaged)
+            context_of(job.task).ema = average_task = copy_for_average(job.task)
+            load_exactly(average_task, averaged, resizes=True)
         return job
 
     def predictor(self, model: SavedModel, batch_size: Annotated[int, Field(ge=1)] = 1) -> Predictor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from samestep.cpu_kernels.tuning import Tuning
 from samestep.data.assignment import EvaluationShare
 from samestep.data.batches import on_cpu, to_device
 from samestep.data.reading import BadSample, Loaded
@@ -15,6 +16,7 @@ from samestep.engine.buffers import Buffers
 from samestep.engine.evaluation import totals
 from samestep.engine.evaluation.metric_objects import MetricObjects, MetricResult, is_metric
 from samestep.engine.flags import StepFlags
+from samestep.engine.trial import is_layout_to_blame
 from samestep.errors import InputError, RunError
 from samestep.logs.media import Media, MediaBuffer, first_of_each
 from samestep.modes import evaluation_mode
@@ -49,6 +51,8 @@ class Evaluation:
     bad_samples: list[BadSample] = field(default_factory=list)
     lengths: dict[str, int] = field(default_factory=dict)
     is_summarized: bool = True
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
+    """For the values of metric objects that declare it."""
 
 
 class Evaluator:
@@ -59,16 +63,30 @@ class Evaluator:
         parallelism: Parallelism,
         buffers: Buffers,
         average: Ema | None,
+        tuning: Tuning,
         seed: Callable[..., None],
         autocast: Callable[[], contextlib.AbstractContextManager[Any]],
     ) -> None:
         """With an `average`, that is evaluated in place of the live weights."""
         self._task, self.source, self._parallelism, self._world = task, source, parallelism, parallelism.world
         self._buffers, self._average, self._seed, self._autocast = buffers, average, seed, autocast
+        self._tuning = tuning
         self._filler: Loaded | None = None
 
     def run(self, flags: StepFlags | None = None, *, trial: bool = False) -> Evaluation | None:
         """A collective. Returns None if the `flags` asked to stop. A `trial` takes one batch of each set."""
+        try:
+            return self._run(flags, trial)
+        except Exception as error:
+            if not is_layout_to_blame(error, self._tuning.layout, self._world):
+                raise
+        self._tuning.layout.undo()  # for this evaluation alone: when to evaluate must not alter the steps
+        try:
+            return self._run(flags, trial)
+        finally:
+            self._tuning.layout.apply()
+
+    def _run(self, flags: StepFlags | None, trial: bool) -> Evaluation | None:
         task, world, evaluation, media = self._task, self._world, Evaluation(), MediaBuffer()
         self._metrics = MetricObjects(task)
         with self._chosen_weights(), evaluation_mode(task), torch.no_grad(), media.attached_to(task):
@@ -88,6 +106,7 @@ class Evaluator:
             if self._average is not None:
                 stack.enter_context(self._average.swapped_in(copies=isinstance(self._parallelism, FullySharded)))
             self._buffers.snapshot()
+            stack.callback(self._buffers.release)
             stack.callback(self._buffers.restore)
             yield
 
@@ -177,6 +196,10 @@ class Evaluator:
                     values |= (
                         self._metrics.compute(key, total) if isinstance(total, MetricResult) else {key: total.value()}
                     )
+                    if isinstance(total, MetricResult):
+                        evaluation.higher_is_better |= {
+                            prefix + k: v for k, v in self._metrics.directions(key, total).items()
+                        }
                 summary = self._task.summarize(values)
             except (ValueError, ArithmeticError, IndexError, AssertionError, RuntimeError):
                 if not trial:

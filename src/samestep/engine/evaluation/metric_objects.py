@@ -1,12 +1,14 @@
 """torchmetrics objects in an evaluation.
 
 Their own synchronisation sums by process, and fails where one had no batch. So their state is taken after each
-batch, joined as any other total, and put back at the end.
+batch, joined as any other total, and put back at the end. Where a state does not say how it is joined, which is
+torchmetrics' default, the metric's inputs are kept instead, and it is given them all at the end, as in a plain loop.
 """
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,15 +70,20 @@ class MetricObjects:
         for metric in self._stateful.values():
             metric.sync_on_compute = metric._to_sync = metric.dist_sync_on_step = False
             metric.reset()
+        self._inputs = {path: _Inputs(metric) for path, metric in self._stateful.items() if not _can_be_joined(metric)}
         try:
             yield
         finally:
+            self._stop_recording()
             for metric in self._stateful.values():
                 metric.reset()
 
     def take_states(self) -> dict[str, StateTotal]:
         states = {}
         for path, metric in self._stateful.items():
+            if path in self._inputs:
+                states[path] = StateTotal("", self._inputs[path].take())
+                continue
             for name, reduction in metric._reductions.items() if metric.update_called else ():
                 states[f"{path}/{name}"] = StateTotal(
                     getattr(reduction, "__name__", ""), [on_cpu(getattr(metric, name))]
@@ -85,8 +92,15 @@ class MetricObjects:
             metric.reset()
         return states
 
+    def _stop_recording(self) -> None:
+        while self._inputs:
+            self._inputs.popitem()[1].stop()
+
     def put_states(self, states: Mapping[str, StateTotal]) -> None:
+        self._stop_recording()
         for path, metric in self._stateful.items():
+            for args, kwargs in to_device(states[path].pieces, metric.device) if path in states else ():
+                metric.update(*args, **kwargs)
             for name, reduction in metric._reductions.items():
                 if (state := states.get(f"{path}/{name}")) is not None:
                     setattr(metric, name, to_device(_reduce(state, reduction), metric.device))
@@ -100,6 +114,52 @@ class MetricObjects:
         if not isinstance(value, Mapping):
             return {name: value}
         return {f"{name}/{key}" if name else key: item for key, item in value.items()}
+
+    def directions(self, name: str, result: MetricResult) -> dict[str, bool]:
+        """By the names of `compute`: whether higher is better, where the metric declares it."""
+        metric: Any = self._task.get_submodule(result.path)
+        members = {name: metric}
+        if not hasattr(metric, "_reductions"):  # a collection
+            members = {f"{name}/{key}" if name else key: member for key, member in metric.items()}
+        return {key: m.higher_is_better for key, m in members.items() if isinstance(m.higher_is_better, bool)}
+
+
+def _can_be_joined(metric: Any) -> bool:
+    """Whether the states of single batches add up to what updating one state gives."""
+
+    def is_joined(reduction: Any, default: Any) -> bool:
+        name = getattr(reduction, "__name__", None)
+        if not isinstance(default, Tensor):
+            return name in (None, "dim_zero_cat")
+        return name in ("dim_zero_max", "dim_zero_min") or (name == "dim_zero_sum" and not default.any())
+
+    return all(is_joined(reduction, metric._defaults[name]) for name, reduction in metric._reductions.items())
+
+
+class _Inputs:
+    """Notes what a metric is given. Calling one may call its `update` twice, and counts once."""
+
+    def __init__(self, metric: Any) -> None:
+        self._metric, self._update, self._is_inside = metric, metric.update, False
+        self._calls: list[Any] = []
+        metric.update, metric.forward = (functools.partial(self._note, f) for f in (metric.update, metric.forward))
+
+    def _note(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_inside:
+            self._calls.append(on_cpu((args, kwargs)))
+        was_inside, self._is_inside = self._is_inside, True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self._is_inside = was_inside
+
+    def take(self) -> list[Any]:
+        calls, self._calls = self._calls, []
+        return calls
+
+    def stop(self) -> None:
+        self._metric.update = self._update
+        del self._metric.forward
 
 
 def _reduce(state: StateTotal, reduction: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.data.batches import on_cpu
 from samestep.engine.side_results import join_records
 from samestep.errors import InputError
-from samestep.task import Collect, Mean, Sum
+from samestep.task import Collect, Mean, Sum, SumOfLosses
 
 
 @dataclass
@@ -24,6 +24,21 @@ class MeanTotal:
 
     def value(self) -> float:
         return float(self.weighted_sum / self.weight)
+
+
+@dataclass
+class SumOfMeansTotal:
+    of_sums: MeanTotal
+    parts: list[MeanTotal]
+    is_weighted: bool
+
+    def join(self, later: "SumOfMeansTotal") -> "SumOfMeansTotal":
+        parts = [a.join(b) for a, b in zip(self.parts, later.parts, strict=True)]
+        return SumOfMeansTotal(self.of_sums.join(later.of_sums), parts, self.is_weighted or later.is_weighted)
+
+    def value(self) -> float:
+        """Without weights the two are equal but for their rounding, which stored runs have of the second."""
+        return sum(part.value() for part in self.parts) if self.is_weighted else self.of_sums.value()
 
 
 @dataclass
@@ -76,6 +91,9 @@ def _mean(value: Tensor, weight: Tensor, name: str) -> MeanTotal:
 
 
 def make_total(name: str, result: Any, samples: int) -> Any:
+    if isinstance(result, SumOfLosses):
+        of_sums, *parts = (make_total(name, part, samples) for part in (result.detach(), *result.parts))
+        return SumOfMeansTotal(of_sums, parts, any(isinstance(part, Mean) for part in result.parts))
     if isinstance(result, Collect):
         records = result.records
         if isinstance(records, Mapping | str):
