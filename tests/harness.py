@@ -33,6 +33,8 @@ _server.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.optim",
         "samestep.cli.job",
+        "samestep.cli.main",
+        "samestep.cli.train",
         "samestep.engine.trainer",
         "samestep.launch.rank",
         "samestep.launch.local",
@@ -51,8 +53,18 @@ def real_data(name):
     return folder
 
 
-def _child(arguments, environment, cwd, log, script):
+def skip_fsync():
+    """Here and in the commands forked from now on. Only a power cut could tell: what a killed process wrote is kept.
+
+    A program that is started afresh, as in the cluster tests, still waits for the disk.
+    """
+    os.fsync = os.fstat  # which still refuses a closed file
+
+
+def _child(arguments, environment, cwd, log, script, skips_fsync):
     os.setsid()
+    if skips_fsync:
+        skip_fsync()
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
@@ -94,7 +106,8 @@ class Command:
         environment = {**os.environ, **{key: str(value) for key, value in (env or {}).items()}}
         arguments = [str(argument) for argument in arguments]
         self._process = _server.Process(
-            target=_child, args=(arguments, environment, folder, self._log, script and str(script))
+            target=_child,
+            args=(arguments, environment, folder, self._log, script and str(script), os.fsync is os.fstat),
         )
         self._process.start()
         self.pid = self._process.pid

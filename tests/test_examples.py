@@ -13,6 +13,7 @@ def test_the_demo_learns_the_digits(tmp_path):
     assert run.summary()["val"]["samples"] == 359 and run.summary()["val"]["accuracy"] > 0.95
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_fine_tunes_with_its_loss_weighted_by_tokens(tmp_path):
     transformers = pytest.importorskip("transformers")
     try:

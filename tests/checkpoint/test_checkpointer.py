@@ -1,5 +1,6 @@
 """Saving, pruning and rewinding a folder, read back by the safetensors library."""
 
+import os
 import threading
 
 import pytest
@@ -63,6 +64,16 @@ def test_the_latest_stay_and_those_kept_forever_even_if_they_are_saved_again(in_
         saver.save(step, keep_forever=keep_forever, in_background=in_background)
     saver.checkpointer.wait()
     assert Run(tmp_path).saved_steps() == list(map(weight_in, Run(tmp_path).checkpoints())) == [2, 4, 5]
+
+
+def test_a_checkpoint_is_on_the_disk_before_it_gets_its_name_and_the_name_before_pruning(tmp_path, monkeypatch):
+    saver, flushes, root = Saver(tmp_path, keep=1), [], tmp_path / "checkpoints"
+    saver.save(1)
+    monkeypatch.setattr(os, "fsync", lambda file: flushes.append((os.fstat(file).st_ino, Run(tmp_path).saved_steps())))
+    saver.save(2)
+    (folder,) = Run(tmp_path).checkpoints()
+    assert [path.name for path in (folder, *folder.iterdir()) if (path.stat().st_ino, [1]) not in flushes] == []
+    assert (root.stat().st_ino, [1, 2]) in flushes
 
 
 def test_rewinding_brings_back_the_best_weights_of_the_checkpoint(tmp_path):

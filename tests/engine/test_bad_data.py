@@ -76,7 +76,13 @@ def test_skipping_does_not_depend_on_the_process_count(new_run, unbroken):
 
 
 @pytest.mark.parametrize(
-    ("count", "share", "status"), [(10, 0.01, 0), (11, 0.01, 1), (19, 0.2, 0), (20, 0.2, 1), (95, 1, 1)]
+    ("count", "share", "status"),
+    [
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(10, 0.01, 0), (11, 0.01, 1)]),
+        (19, 0.2, 0),
+        (20, 0.2, 1),
+        (95, 1, 1),
+    ],
 )
 def test_skipping_has_a_limit(count, share, status, new_run):
     run = new_run(NOISY, bad_samples="skip", max_bad_share=share)
