@@ -9,7 +9,7 @@ import tracemalloc
 from pathlib import Path
 
 import torch
-from measuring import events, forget_peak_memory, memory_mb, print_table, quiet, spread
+from measuring import events, forget_peak_memory, memory_mb, print_table, quiet, spread, warn_of_null_gpu
 
 import samestep
 from samestep.checkpoint import encoding, store, tensor_file
@@ -120,6 +120,7 @@ def resuming(folder: Path) -> None:
 
 if __name__ == "__main__":
     quiet()
+    warn_of_null_gpu()
     with tempfile.TemporaryDirectory() as scratch:
         saving(Path(scratch))
         resuming(Path(scratch))

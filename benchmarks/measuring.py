@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +11,11 @@ from typing import Any
 
 def quiet() -> None:
     logging.getLogger("samestep").setLevel(logging.ERROR)
+
+
+def warn_of_null_gpu() -> None:
+    if "NULL_GPU_FOLDER" in os.environ:
+        print("This is the null GPU of the tests. No figure below says anything about a GPU.\n", flush=True)
 
 
 def spread(values: Sequence[float], digits: int = 3) -> str:

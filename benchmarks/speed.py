@@ -17,11 +17,12 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or CUDA could not be used a
 
 import torch
 from contenders.works import DATA, IMAGE_SIZE
-from measuring import events, print_table, spread
-from turns import Entry, take_turns
+from measuring import events, print_table, spread, warn_of_null_gpu
+from turns import MISSING_PEERS, Entry, take_turns
 
 HERE = Path(__file__).resolve().parent
-PEERS = [f"{name}{form}" for name in ("plain", "Lightning", "Accelerate") for form in ("", ", tuned")]
+TRAINERS = [name for name in ("plain", "Lightning", "Accelerate") if name not in MISSING_PEERS]
+PEERS = [f"{name}{form}" for name in TRAINERS for form in ("", ", tuned")]
 SAMESTEP = [sys.executable, "-m", "samestep"]
 PAIR = min(2, torch.cuda.device_count() or 2)
 """Two processes, unless there is one GPU."""
@@ -129,7 +130,7 @@ def start_up(rounds: int) -> None:
         )
         return run([*SAMESTEP, "train", out / "run.yaml", "--out", out / "run", "--nproc", PAIR])
 
-    commands = {name: under_torchrun("48_steps", name) for name in PEERS[::2]} | {"samestep": ours}
+    commands = {name: under_torchrun("48_steps", name) for name in TRAINERS} | {"samestep": ours}
     compare_commands(f"48 tiny steps, {PAIR} process(es)", commands, 2 * rounds)
     commands = {
         "import torch": lambda out: run([sys.executable, "-c", "import torch"]),
@@ -177,5 +178,8 @@ if __name__ == "__main__":
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part '{min(unknown)}'")
     print(f"PyTorch {torch.__version__}, {os.cpu_count()} cores, {torch.cuda.device_count()} GPU(s)\n", flush=True)
+    if MISSING_PEERS:
+        print(f"Not installed, and so left out: {', '.join(MISSING_PEERS)}.\n", flush=True)
+    warn_of_null_gpu()
     for part in arguments.parts or PARTS:
         PARTS[part](arguments.rounds)

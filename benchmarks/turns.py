@@ -3,6 +3,7 @@ noise. The others sleep while one is timed."""
 
 import contextlib
 import importlib
+import importlib.util
 import multiprocessing
 import os
 import socket
@@ -17,6 +18,8 @@ from pathlib import Path
 import torch
 from contend import MODULES, contend
 from measuring import memory_mb
+
+MISSING_PEERS = [name for name in ("Lightning", "Accelerate") if importlib.util.find_spec(name.lower()) is None]
 
 
 @dataclass
@@ -81,7 +84,8 @@ def _started(work: str, entry: Entry) -> Iterator[tuple[list[Connection], Path]]
 
 def take_turns(work: str, entries: dict[str, Entry], steps: int, rounds: int) -> None:
     """Each process has one thread. All start from the same imports, so that their memory can be compared."""
-    for module in ("torch._dynamo", "timm", "samestep.engine.trainer", *(f"contenders.{m}" for m in MODULES.values())):
+    contenders = [f"contenders.{module}" for name, module in MODULES.items() if name not in MISSING_PEERS]
+    for module in ("torch._dynamo", "timm", "samestep.engine.trainer", *contenders):
         importlib.import_module(module)
     with contextlib.ExitStack() as stack:
         jobs = {name: stack.enter_context(_started(work, entry)) for name, entry in entries.items()}
