@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
-# Installs the browser, launchers and servers that the tests use. Needs root on Debian or Ubuntu.
+# Installs the browser, compiler, launchers and servers that the tests use. Needs root on Debian or Ubuntu.
 set -euo pipefail
 venv=$1
 
-if ! command -v mpirun slurmctld slurmd srun munged ip chromium | wc -l | grep -qx 7; then
+if ! command -v mpirun slurmctld slurmd srun munged ip chromium gcc | wc -l | grep -qx 8; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-        openmpi-bin slurmctld slurmd slurm-client munge iproute2 chromium >/dev/null
+        openmpi-bin slurmctld slurmd slurm-client munge iproute2 chromium gcc libc6-dev >/dev/null
 fi
 
 # In an environment of its own, because it pins its dependencies.

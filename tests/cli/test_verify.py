@@ -7,7 +7,7 @@ from harness import GAN, TASKS, Command
 
 def test_a_sound_task_passes(new_run, tmp_path):
     command = Command(["verify", new_run(GAN).config], tmp_path).expect(0, "The promises hold")
-    assert command.output.count("the same bits") == 3
+    assert command.output.count("the same bits") == 3 and command.output.count("the same, within") == 2
     assert not (tmp_path / "run").exists()
 
 
@@ -48,3 +48,15 @@ def test_a_task_that_cannot_be_built_is_bad_input(new_run, tmp_path):
     Command(["verify", new_run(GAN).config, "options.colour=1"], tmp_path).expect_error(
         2, "options.colour: unknown key"
     )
+
+
+@pytest.mark.parametrize(
+    ("task", "status", "said"),
+    [
+        ("Unsaved", 1, "Against a plain loop: DIFFERENT"),
+        pytest.param("Chained", 0, "no plain equivalent: its forward pass changes scale.", marks=pytest.mark.slow),
+    ],
+)
+def test_it_compares_with_a_plain_loop(task, status, said, new_run, tmp_path):
+    run = new_run({"recipe": f"{TASKS}/not_plain.py:build", "options": {"task": task}, "batch_size": 4})
+    assert Command(["verify", run.config], tmp_path).expect(status, said).output.count("the same bits") == 3

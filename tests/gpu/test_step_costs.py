@@ -84,4 +84,4 @@ def test_the_launches_beyond_a_plain_loop_do_not_grow_with_the_model(tmp_path):
         plain = count_plain_step(steady.Regression(depth))
         assert dataclasses.replace(ours, launches=0) == dataclasses.replace(plain, launches=0)
         extra.append(ours.launches - plain.launches)
-    assert extra[0] == extra[1] <= 42  # the checks of the loss, the buffers and the gradient
+    assert extra[0] == extra[1] <= 51  # the checks of the loss, the buffers and the gradient

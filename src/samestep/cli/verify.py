@@ -1,4 +1,4 @@
-"""`samestep verify`: a few steps of a task in several ways, which must all give the same bits."""
+"""`samestep verify`: a few steps of a task in several ways, which must all give the same result."""
 
 import json
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from samestep.cli.train import Arguments, read_command
 from samestep.cli.trial import as_trial
+from samestep.cli.verify_default import DefaultAttempt, DefaultTrials
 from samestep.cli.verify_runs import Attempt
 from samestep.config.draft import Draft, read_source
 from samestep.config.schema import Config
@@ -39,16 +40,24 @@ _NO_SUSPECT = (
     "No private generator or changing attribute was found. Look for code that reads the rank or the process count, and "
     "for state in a closure, a class or another library."
 )
+_DEFAULT_MODE = (
+    "Without bitwise, gradients add up in place and are sent during the backward pass. Look for code that reads or "
+    "writes `.grad`, or has a hook on it. Until then, train with bitwise: true."
+)
+_NOT_PLAIN = (
+    "The task trains otherwise than in a plain loop. Look for state that one micro-batch leaves for the next, and try "
+    "memory_format=as_built, compile=false and activation_checkpointing=[]. If one of those helps, the fault is "
+    "samestep's: please report it."
+)
 
 
 def verify(source: str, overrides: list[str], steps: int, val_samples: int) -> int:
     draft = read_source(source, overrides)
     config = _prepare(draft, read_command(draft).resolved(), steps)
-    print(f"Taking {steps} steps in each of four ways, with bitwise: true.", flush=True)
+    print(f"Taking {steps} steps in each of four ways with bitwise: true, and in three without.", flush=True)
     with tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
-        trials = _Trials(
-            Attempt(draft, config, Arguments(source, [], scratch, 1), val_samples=val_samples), Path(scratch)
-        )
+        arguments = Arguments(source, [], scratch, 1)
+        trials = _Trials(Attempt(draft, config, arguments, val_samples=val_samples), Path(scratch))
         results = {}
         for title, attempt in (
             ("On two processes, with loader workers", trials.on_two),
@@ -59,11 +68,26 @@ def verify(source: str, overrides: list[str], steps: int, val_samples: int) -> i
             details = "".join(f"\n    {line}" for line in [found.logs, *found.weights[:2]] if line)
             print(f"{title}: {'the same bits' if found.is_equal else 'DIFFERENT'}{details}", flush=True)
         causes = trials.causes({name for name, found in results.items() if not found.is_equal})
+        if causes:
+            print("The default mode and a plain loop: skipped, until the above is mended")
+        else:
+            causes = _try_default_mode(DefaultAttempt(draft, config, arguments, val_samples=0), Path(scratch))
     print(
         "\n".join(f"Likely cause: {cause}" for cause in causes)
         or "The promises hold for this task, as far as these steps show."
     )
     return FAILED if causes else FINISHED
+
+
+def _try_default_mode(attempt: DefaultAttempt, scratch: Path) -> list[str]:
+    trials, causes = DefaultTrials(attempt, scratch), []
+    for title, outcome, cause in (
+        ("In the default mode, on one process and on two", trials.on_two(), _DEFAULT_MODE),
+        ("Against a plain loop", trials.against_plain_loop(), _NOT_PLAIN),
+    ):
+        print(f"{title}: {outcome.verdict}" + "".join(f"\n    {line}" for line in outcome.detail.splitlines()))
+        causes += [cause] * outcome.differs
+    return causes
 
 
 def _prepare(draft: Draft, config: Config, steps: int) -> Config:
@@ -88,9 +112,8 @@ class _Trials:
     def _run(self, name: str, nproc: int = 1, stop_at: int | None = None, **changes: object) -> Comparison:
         out = str(self._scratch / name)
         arguments = replace(self._attempt.arguments, out=out, nproc=nproc, stop_at=stop_at)
-        status, output = replace(self._attempt, arguments=arguments, **changes).run_apart()  # type: ignore[arg-type]
+        status, text = replace(self._attempt, arguments=arguments, **changes).run_apart()  # type: ignore[arg-type]
         if status != (STOPPED if stop_at else FINISHED):
-            text = output[max(output.find("Error: "), 0) :].removeprefix("Error: ").strip()
             if name == "reference":
                 raise (InputError if status == 2 else RunError)(text)
             return Comparison("It failed: " + text.replace("\n", "\n    "), [])

@@ -33,7 +33,7 @@ class Attempt(TrainCommand):
         return torch.cuda.device_count()  # this does not start CUDA, so processes can still be forked
 
     def run_apart(self) -> tuple[int, str]:
-        """The exit status and the output."""
+        """The exit status, and the output from its error on."""
         from samestep.cli.job import import_ahead
 
         import_ahead(self.config.recipe or "")
@@ -45,7 +45,8 @@ class Attempt(TrainCommand):
         process = context.Process(target=self._main, args=(log, os.getpid()))
         process.start()
         process.join()
-        return process.exitcode, log.read_text(errors="replace")
+        output = log.read_text(errors="replace")
+        return process.exitcode, output[max(output.find("Error: "), 0) :].removeprefix("Error: ").strip()
 
     def _main(self, log: Path, parent: int) -> None:
         die_with_parent(parent)

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from samestep.cpu_kernels import activations, convolutions
+from samestep.cpu_kernels import activations, convolutions, dropout
 
 _FASTER: dict[nn.Module, Callable[[Any, Tensor], Tensor]] = {}
 
 
 class FasterLayers:
-    def __init__(self, task: nn.Module | None = None) -> None:
+    def __init__(self, task: nn.Module | None = None, *, keeps_dropout_masks: bool = False) -> None:
         found = {} if task is None else convolutions.faster_forwards(task) | activations.faster_forwards(task)
+        found |= dropout.row_order_forwards(task) if task is not None and keeps_dropout_masks else {}
         self._found = [(layer, forward, _Patch(tuned_forward, layer)) for layer, forward in found.items()]
 
     def install(self) -> None:
@@ -33,8 +34,8 @@ class FasterLayers:
 
 
 @contextlib.contextmanager
-def faster_layers(task: nn.Module) -> Iterator[None]:
-    layers = FasterLayers(task)
+def faster_layers(task: nn.Module, *, keeps_dropout_masks: bool = False) -> Iterator[None]:
+    layers = FasterLayers(task, keeps_dropout_masks=keeps_dropout_masks)
     layers.install()
     try:
         yield
@@ -60,18 +61,17 @@ def tuned_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         and layer in _FASTER
         and type(x) is Tensor
         and x.dim() == 4
-        and x.numel()
-        and x.dtype in (torch.float32, torch.float64)
-        and _is_ordinary_training()
+        and not torch._C._are_functorch_transforms_active()
+        and (type(layer) is nn.Dropout or _is_ordinary_training(x))  # a recomputed mask must be the same
     ):
         return _FASTER[layer](layer, x)
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _is_ordinary_training() -> bool:
-    return torch.is_grad_enabled() and not (
-        torch.is_autocast_enabled("cpu")
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+def _is_ordinary_training(x: Tensor) -> bool:
+    return (
+        x.numel() > 0
+        and x.dtype in (torch.float32, torch.float64)
+        and torch.is_grad_enabled()
+        and not (torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0 or torch.jit.is_tracing())
     )

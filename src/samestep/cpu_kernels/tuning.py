@@ -11,9 +11,10 @@ from samestep.cpu_kernels.memory_format import ChannelsLast
 
 
 class Tuning:
-    def __init__(self, task: nn.Module, layout: ChannelsLast, *, patches_layers: bool, hides_from_hooks: bool) -> None:
+    def __init__(self, task: nn.Module, layout: ChannelsLast, *, patches_layers: bool, hides_layout: bool) -> None:
+        """With `hides_layout`, hooks find the weights as they were built, and dropout draws the masks that it would."""
         self._task, self.layout = task, layout
-        self._patches_layers, self._hides_from_hooks = patches_layers, hides_from_hooks
+        self._patches_layers, self._hides_layout = patches_layers, hides_layout
         self._layers = FasterLayers()
 
     @contextlib.contextmanager
@@ -28,12 +29,16 @@ class Tuning:
     def applied(self) -> Iterator[None]:
         """Afterwards the task is as it was built."""
         with self.laid_out():
-            self._layers = FasterLayers(self._task if self._patches_layers else None)
+            self._layers = self._choose_layers()
             try:
                 self._layers.install()
                 yield
             finally:
                 self._layers.remove()
+
+    def _choose_layers(self) -> FasterLayers:
+        task = self._task if self._patches_layers else None
+        return FasterLayers(task, keeps_dropout_masks=bool(self.layout) and self._hides_layout)
 
     def pause(self) -> None:
         """While the caller has the task."""
@@ -48,7 +53,7 @@ class Tuning:
 
     def call_hook(self, hook: Callable[..., Any], /, *arguments: Any) -> None:
         """Unlike a pass, a hook cannot be run again if it fails, so it finds the weights as they were built."""
-        if not (self.layout and self._hides_from_hooks):
+        if not (self.layout and self._hides_layout):
             hook(*arguments)
             return
         self.layout.undo_when_used()
@@ -60,3 +65,6 @@ class Tuning:
     def give_up_layout(self) -> None:
         self.layout.undo()
         self.layout = ChannelsLast()
+        self._layers.remove()
+        self._layers = self._choose_layers()
+        self._layers.install()

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from samestep.config.schema import Config
 from samestep.cpu_kernels import format_1_rule
+from samestep.cpu_kernels.layers import faster_layers
 from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, shares_memory, would_gain
 from samestep.data.batches import map_tensors
 from samestep.engine.buffers import Buffers
@@ -25,8 +25,11 @@ logger = logging.getLogger(__name__)
 KEY = "channels_last"
 """Among a run's decisions."""
 
-_DRAWS = re.compile(r"dropout|rand.*_like|bernoulli|normal_?$|uniform_|exponential_|poisson|rrelu|gumbel")
 _TOLERANCES = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 5e-2}
+_DROPS_CHANNELS = ("dropout1d", "dropout2d", "dropout3d", "feature_dropout")
+
+_Draw = tuple[str, torch.Size, list[int]]
+"""A function that drew random numbers, with the shape and the strides of its first argument."""
 
 
 def wants_channels_last(
@@ -51,23 +54,26 @@ def _takes_any_layout(phases: list[Phase], config: Config) -> bool:
 
 
 def _suits_channels_last(trial: Trial, config: Config, world: World) -> bool:
-    """Whether the first micro-batch has the same losses in both layouts. Where that cannot be tried, the step will
-    show an error by itself."""
+    """Whether the first micro-batch has the same losses and random numbers in both layouts. Where that cannot be
+    tried, the step will show an error by itself."""
     weights = convolution_weights(trial.task)
     if not would_gain(weights) or not _takes_any_layout(trial.phases, config) or shares_memory(trial.task, weights):
         return False
     layout, buffers = ChannelsLast(weights), Buffers(trial.task, world)
     try:
         batch = trial.batches.read(0, 0)
-        built = _losses(trial, batch, buffers)
+        built, built_draws = _try(trial, batch, buffers, world.device, is_tuned=False)
     except Exception:  # the loss may need `before_step`, or the task may not be copied
         return True
     try:
         layout.apply()
-        tuned = _losses(trial, batch, buffers)
-        if np.allclose(tuned, built, rtol=_TOLERANCES[config.precision], atol=1e-6, equal_nan=True):
+        tuned, tuned_draws = _try(trial, batch, buffers, world.device, is_tuned=True)
+        if other := next((draw for draw in tuned_draws if draw not in built_draws), None):
+            reason = f"{other[0]}() would draw other numbers. To accept that, set memory_format: channels_last"
+        elif not np.allclose(tuned, built, rtol=_TOLERANCES[config.precision], atol=1e-6, equal_nan=True):
+            reason = "the loss has another value in that layout"
+        else:
             return True
-        reason = "the loss has another value in that layout"
     except Exception as error:
         reason = f"the loss fails in that layout ({_first_line(error)})"
     finally:
@@ -76,15 +82,18 @@ def _suits_channels_last(trial: Trial, config: Config, world: World) -> bool:
     return False
 
 
-def _losses(trial: Trial, batch: Any, buffers: Buffers) -> list[float]:
-    """From a copy of the task that shares its tensors, so that the task's own attributes see no pass."""
+def _try(
+    trial: Trial, batch: Any, buffers: Buffers, device: torch.device, *, is_tuned: bool
+) -> tuple[list[float], list[_Draw]]:
+    """The losses of a copy of the task that shares its tensors, so that the task's own attributes see no pass."""
     held = (v for m in trial.task.modules() for own in (m.__dict__, m._parameters, m._buffers) for v in own.values())
     shared = {id(value): value for value in held if isinstance(value, Tensor | np.ndarray) and _is_shared(value)}
-    phases = list(copy.deepcopy(trial.task, shared).phases())  # type: ignore[operator]
+    task: Any = copy.deepcopy(trial.task, shared)
     buffers.snapshot()
     try:
-        with _DrawingInRowOrder():
-            return [loss.item() for loss in trial.forward(phases, map_tensors(batch, Tensor.clone), 0, 0)]
+        with faster_layers(task, keeps_dropout_masks=is_tuned), _NotingDraws(device) as noting:
+            losses = trial.forward(list(task.phases()), map_tensors(batch, Tensor.clone), 0, 0)
+        return [loss.item() for loss in losses], noting.draws
     finally:
         buffers.restore()
         buffers.release()
@@ -95,16 +104,25 @@ def _is_shared(value: Any) -> bool:
     return isinstance(value, nn.Parameter) or getattr(value, "grad_fn", None) is not None or value.nbytes > 1 << 20
 
 
-class _DrawingInRowOrder(TorchFunctionMode):
-    """Random numbers fill a tensor in the order of its memory, so dropout alone would make the layouts differ."""
+class _NotingDraws(TorchFunctionMode):
+    """Random numbers fill a tensor in the order of its memory, and the loss alone would hardly show that."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        is_cuda = device.type == "cuda"
+        self._generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+        self.draws: list[_Draw] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if not (isinstance(first, Tensor) and first.dim() == 4 and _DRAWS.search(getattr(function, "__name__", ""))):
-            return function(*args, **kwargs)
-        row_order = first.clone(memory_format=torch.contiguous_format)
-        result = function(row_order, *args[1:], **kwargs)
-        return (first if result is row_order else torch.empty_like(first, dtype=result.dtype)).copy_(result)
+        first, name = args[0] if args else None, getattr(function, "__name__", "")
+        if not isinstance(first, Tensor) or first.layout != torch.strided or first.dim() < 2 or name in _DROPS_CHANNELS:
+            return function(*args, **(kwargs or {}))
+        before = self._generator.get_state().numpy()
+        result = function(*args, **(kwargs or {}))
+        if not np.array_equal(before, self._generator.get_state().numpy()):
+            strides = [stride for size, stride in zip(first.shape, first.stride(), strict=True) if size > 1]
+            self.draws.append((name, first.shape, strides))
+        return result
 
 
 def _first_line(error: Exception) -> str:

@@ -101,7 +101,7 @@ class Session:
                 with self._open_storage(to_write=False) as storage:
                     find_checkpoint(storage, self._world)
                     run, state, _ = start(self._spec, self._world, self._read_checkpoint(storage), to_train=False)
-            with run.backend_flags.applied(), state.tuning.laid_out():
+            with run.backend_flags.applied(), state.tuning.applied():
                 evaluation = run.evaluator.run()
         assert evaluation is not None
         return evaluation

@@ -310,7 +310,7 @@ def _choose_tuning(
         trial.task,
         ChannelsLast(weights if is_wanted else ()),
         patches_layers=config.memory_format != "as_built" and not config.compile,
-        hides_from_hooks=decisions["first_format"] > 1,
+        hides_layout=decisions["first_format"] > 1,
     )
 
 
