@@ -2,12 +2,12 @@
 
 import pytest
 
-from samestep.launch import resources
+from samestep.launch import limits, resources
 from samestep.processes import RankInfo
 
 
 @pytest.mark.parametrize(
-    ("membership", "limits"),
+    ("membership", "files"),
     [
         (
             "0::/job/step\n",
@@ -19,11 +19,11 @@ from samestep.processes import RankInfo
         ),
     ],
 )
-def test_a_control_group_limits_cores_and_cache(membership, limits, tmp_path, monkeypatch):
-    for name, text in {"own": membership, **limits}.items():
+def test_a_control_group_limits_cores_and_cache(membership, files, tmp_path, monkeypatch):
+    for name, text in {"own": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(resources, "_MEMBERSHIP", tmp_path / "own")
-    monkeypatch.setattr(resources, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(limits, "_CONTROL_GROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)))
     assert (resources.cores_for(RankInfo()), resources.default_cache_bytes()) == (3, 1000)

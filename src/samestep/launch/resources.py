@@ -4,13 +4,11 @@ import ctypes
 import math
 import os
 import platform
-from collections.abc import Iterator
-from pathlib import Path
 
+from samestep.launch.limits import control_groups, fit_workers, numbers_in
 from samestep.processes import RankInfo
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_MEMBERSHIP, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def tune_allocator(device_type: str, *, memory_is_short: bool) -> None:
@@ -24,27 +22,11 @@ def tune_allocator(device_type: str, *, memory_is_short: bool) -> None:
         library.mallopt(_M_TRIM_THRESHOLD, 1 << 20 if memory_is_short else 2**31 - 1)
 
 
-def _control_groups(controller: str) -> Iterator[Path]:
-    """This process's cgroup, in version 2 or 1, and those above it: the limit of any of them binds."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(name.lstrip("/"))
-            yield from (_CONTROL_GROUPS / (controller if controllers else "") / part for part in (own, *own.parents))
-
-
-def _numbers_in(file: Path) -> list[int]:
-    try:
-        return [int(word) for word in file.read_text().split()]
-    except (OSError, ValueError):  # absent, or "max"
-        return []
-
-
 def _quota_cores() -> float:
     quotas = [
-        _numbers_in(folder / "cpu.max")
-        or _numbers_in(folder / "cpu.cfs_quota_us") + _numbers_in(folder / "cpu.cfs_period_us")
-        for folder in _control_groups("cpu")
+        numbers_in(folder / "cpu.max")
+        or numbers_in(folder / "cpu.cfs_quota_us") + numbers_in(folder / "cpu.cfs_period_us")
+        for folder in control_groups("cpu")
     ]
     return min((quota[0] / quota[1] for quota in quotas if len(quota) == 2 and quota[0] > 0), default=math.inf)
 
@@ -52,17 +34,17 @@ def _quota_cores() -> float:
 def default_cache_bytes() -> int:
     """A quarter of the memory of the host, or of the container or job if that has a limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for folder in _control_groups("memory"):
+    for folder in control_groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
-            limits += _numbers_in(folder / name)
+            limits += numbers_in(folder / name)
     return min(limits) // 4
 
 
 def cores_for(rank_info: RankInfo) -> int:
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    # Slurm and Open MPI may have bound each process to cores of its own; otherwise the ranks share the allowed ones.
-    is_bound = rank_info.launcher in ("slurm", "openmpi") and allowed * rank_info.local_size <= machine
+    # Slurm and MPI may have bound each process to cores of its own; otherwise the ranks share the allowed ones.
+    is_bound = rank_info.launcher in ("slurm", "openmpi", "mpich") and allowed * rank_info.local_size <= machine
     own = allowed if is_bound else allowed / rank_info.local_size
     return max(1, int(min(own, _quota_cores() / rank_info.local_size)))
 
@@ -82,7 +64,8 @@ def choose_threads(cores: int, workers: int) -> int:
 def choose_workers_and_threads(
     rank_info: RankInfo, workers: int | None, threads: int | None, device_type: str
 ) -> tuple[int, int]:
-    """Those that are given stand."""
+    """Those that are given stand, but for workers that the limit on processes has no room for."""
     cores = cores_for(rank_info)
     workers = choose_workers(cores, threads, device_type == "cpu") if workers is None else workers
-    return workers, threads or choose_threads(cores, workers)
+    threads = threads or choose_threads(cores, workers)
+    return fit_workers(workers, threads, rank_info.local_size), threads
