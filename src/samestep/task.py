@@ -50,6 +50,9 @@ class Phase:
 
     It runs at the steps where `after <= step <= before` and `step % every == 0`, counting from 0.
     A `loss` with a second parameter is given the outputs of the step's earlier phases.
+
+    With `encode`, that function is given each micro-batch, and those outputs. What it returns is joined over the whole
+    batch, and given to `loss`.
     """
 
     name: str
@@ -62,6 +65,7 @@ class Phase:
     optimizer: Callable[[nn.Module], Any] | None = None
     schedule: Callable[[int, int], float] | None = None
     """These two are as a `Job`'s, for this phase alone."""
+    encode: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name or "." in self.name or "/" in self.name:
@@ -71,13 +75,19 @@ class Phase:
         if self.every < 1 or self.after < 0 or (self.before is not None and self.before < self.after):
             raise InputError(f"Phase '{self.name}' would never run: it needs every >= 1 and 0 <= after <= before.")
         _check_functions(self, f"Phase '{self.name}'")
+        if self.encode is not None and (not callable(self.encode) or _takes_outputs(self.loss)):
+            raise InputError(f"Phase '{self.name}' needs the functions encode(batch) and loss(encoded).")
 
     @cached_property
     def _takes_outputs(self) -> bool:
-        parameters = list(inspect.signature(self.loss).parameters.values())
-        if len(parameters) < 2 or parameters[1].kind != inspect.Parameter.POSITIONAL_OR_KEYWORD:
-            return False
-        return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
+        return _takes_outputs(self.loss if self.encode is None else self.encode)
+
+
+def _takes_outputs(function: Callable[..., Any]) -> bool:
+    parameters = list(inspect.signature(function).parameters.values())
+    if len(parameters) < 2 or parameters[1].kind != inspect.Parameter.POSITIONAL_OR_KEYWORD:
+        return False
+    return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
 
 
 def _check_functions(owner: "Phase | Job", title: str) -> None:
@@ -100,7 +110,11 @@ def loss_arguments(phase: Phase, batch: Any, outputs: dict[str, Any]) -> tuple[A
 
 
 def compute_loss(phase: Phase, batch: Any, outputs: dict[str, Any]) -> "LossResult":
-    return LossResult(phase.loss(*loss_arguments(phase, batch, outputs)), phase.name)
+    """With `batch` as the whole batch."""
+    arguments = loss_arguments(phase, batch, outputs)
+    return LossResult(
+        phase.loss(*arguments) if phase.encode is None else phase.loss(phase.encode(*arguments)), phase.name
+    )
 
 
 class LossResult:
@@ -160,6 +174,8 @@ class TaskContext:
     media_sink: Callable[[str, str, Tensor], None] | None = None
     is_initialized: bool = False
     """Whether it has its first weights, so that `Job.initialize` is not called again."""
+    trainable: set[str] = field(default_factory=set)
+    """The parameters that were trainable before the first step."""
     frozen_by_groups: list[str] = field(default_factory=list)
     adapted_modules: list[str] = field(default_factory=list)
     """These two name what the next trainer must undo."""

@@ -1,6 +1,7 @@
 """`samestep lr-find`: Smith's learning-rate range test."""
 
 import contextlib
+import functools
 import logging
 import math
 import sys
@@ -94,6 +95,7 @@ class SweepCommand(TrainCommand):
                 line.clear()
                 line.update(event["values"])
 
+        spec = _with_swept_functions(spec, self.sweep)
         job = replace(spec.job, val=None, observer=observe)
         logging.getLogger("samestep").setLevel(logging.ERROR)
         steps: Any = Session(replace(spec, job=job), world).steps()
@@ -111,11 +113,54 @@ class SweepCommand(TrainCommand):
                 what = self.sweep.phase or "any phase"
                 raise InputError(f"--steps: only {runs} of the first {self.sweep.steps} train {what}. Take more.")
             if world.is_first:
-                _conclude(self.sweep, list(zip(losses.rates, losses.values, strict=True)))
+                is_own = any(p.optimizer for p in job.task.phases() if self.sweep.phase in (None, p.name))
+                _conclude(self.sweep, list(zip(losses.rates, losses.values, strict=True)), is_own)
         return FINISHED
 
 
-def _conclude(sweep: Sweep, points: list[tuple[float, float]]) -> None:
+def _with_swept_functions(spec: "RunSpec", sweep: Sweep) -> "RunSpec":
+    """The settings cannot sweep an optimiser or a schedule that is a function. Other functions stand in for those."""
+    job, config = spec.job, spec.config
+    phases = [
+        replace(p, optimizer=p.optimizer or job.optimizer, schedule=p.schedule or job.schedule)
+        for p in job.task.phases()
+    ]
+    if not any(phase.optimizer or phase.schedule for phase in phases):
+        return spec
+
+    def rising(step: int, total_steps: int) -> float:
+        return float((sweep.lowest / sweep.highest) ** (1 - step / (sweep.steps - 1)))
+
+    @functools.cache
+    def at_highest_rate(factory: Any) -> Any:
+        def make(module: Any) -> Any:
+            made = factory(module)
+            optimizers = made if isinstance(made, list | tuple) else [made]
+            groups = [group for own in optimizers for group in getattr(own, "param_groups", ()) if group.get("lr")]
+            for group, rate in [(group, group["lr"] / groups[0]["lr"]) for group in groups]:
+                group["lr"] = rate * sweep.highest
+            return made
+
+        return make
+
+    values, own_settings = config.plain(), config.plain()["phases"]
+    if sweep.phase is None:
+        values["schedule"] = {}
+        if all(phase.optimizer for phase in phases):
+            del values["optimizer"]["lr"]
+    for number, phase in enumerate(phases):
+        if sweep.phase in (None, phase.name):
+            optimizer = phase.optimizer and at_highest_rate(phase.optimizer)
+            phases[number] = replace(phase, optimizer=optimizer, schedule=rising)
+            own_settings.get(phase.name, {}).pop("schedule", None)
+            if optimizer:
+                own_settings.get(phase.name, {}).get("optimizer", {}).pop("lr", None)
+    config = config.model_validate(values | {"phases": own_settings})
+    vars(job.task)["phases"] = lambda: phases
+    return replace(spec, job=replace(job, optimizer=None, schedule=None), config=config)
+
+
+def _conclude(sweep: Sweep, points: list[tuple[float, float]], is_own_optimizer: bool) -> None:
     if len(points) < _FEWEST_POINTS:
         raise RunError(f"Only {len(points)} steps had a finite loss. Start lower, with --from {sweep.lowest / 1000:g}.")
     rates, losses = np.array(points).T
@@ -132,7 +177,8 @@ def _conclude(sweep: Sweep, points: list[tuple[float, float]]) -> None:
     if has_fallen:
         advice = f"The loss falls most steeply at {rates[steepest]:.2g}, and is lowest at {rates[lowest]:.2g}. "
         key = f"phases.{sweep.phase}.optimizer.lr" if sweep.phase else "optimizer.lr"
-        advice += f"Try {key}={min(rates[steepest], rates[lowest] / 10):.1e}"
+        rate = f"{min(rates[steepest], rates[lowest] / 10):.1e}"
+        advice += f"Try lr={rate} for the optimiser's first group" if is_own_optimizer else f"Try {key}={rate}"
     print(advice, sweep.plot, sep="\n", file=sys.__stdout__, flush=True)
 
 

@@ -53,6 +53,9 @@ def compare_settings(old: dict[str, Any], new: dict[str, Any], harmless_options:
         # A job built in Python has no recipe to compare.
         old, new = ({k: v for k, v in side.items() if k not in ("recipe", "options")} for side in (old, new))
     harmless = [*_HARMLESS, *(f"options.{name}" for name in harmless_options)]
+    schedules = [section.get("schedule", {}) for section in (new, *new.get("phases", {}).values())]
+    if any(schedule.get("name") == "plateau" for schedule in schedules):  # the evaluations then set the rate
+        harmless = [key for key in harmless if key not in ("eval.every", "eval.batch_size", "eval.max_batches")]
     return [Change(key, a, b, _alters_steps(key, a, b, new, harmless)) for key, a, b in differences(old, new)]
 
 
@@ -69,7 +72,16 @@ def is_relocation(key: str, old: Any, new: Any) -> bool:
     if key == "recipe" and isinstance(old, str) and isinstance(new, str):
         (old_file, _, old_name), (new_file, _, new_name) = old.rpartition(":"), new.rpartition(":")
         return old_file.endswith(".py") and new_file.endswith(".py") and old_name == new_name
+    if key.endswith(("optimizer.name", "optimizer.groups")):
+        return bool(_without_folders(old) == _without_folders(new))
     return key.startswith(("options.", "init_from.path")) and _moved(old, new)
+
+
+def _without_folders(value: Any) -> Any:
+    """Of an optimiser's name, or of groups that have one."""
+    if isinstance(value, list):
+        return [group | {"name": _without_folders(group.get("name"))} for group in value]
+    return value.rpartition("/")[2] if isinstance(value, str) else value
 
 
 def _moved(old: Any, new: Any) -> bool:

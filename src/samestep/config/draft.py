@@ -127,4 +127,18 @@ def read_source(source: str, overrides: Iterable[str] = ()) -> Draft:
     draft = Draft(values, label, Path.cwd() if preset else path.resolve().parent, lines)
     for assignment in overrides:
         draft.override(assignment)
+    _locate_optimizers(draft, draft.values, ())
     return draft
+
+
+def _locate_optimizers(draft: Draft, section: Any, path: KeyPath) -> None:
+    """Make the path in each optimiser's `file.py:Class` absolute."""
+    members = section.items() if isinstance(section, dict) else enumerate(section) if isinstance(section, list) else ()
+    for name, value in members:
+        place = (*path, name)
+        if not isinstance(value, str):
+            if place[0] in ("optimizer", "phases"):
+                _locate_optimizers(draft, value, place)
+        elif "optimizer" in place and name in ("optimizer", "name"):
+            file, _, member = value.rpartition(":")
+            section[name] = f"{draft.absolute(place, file)}:{member}" if file.endswith(".py") else value

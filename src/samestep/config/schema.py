@@ -100,7 +100,7 @@ class Config(Settings):
     optimizer: OptimizerSettings = written({})
     """A name, or these keys."""
     schedule: ScheduleSettings = written({})
-    """A name, or these keys. The rate is a function of the step alone."""
+    """A name, or these keys. Only `plateau` depends on more than the step."""
     phases: dict[str, PhaseSettings] = {}
     """Settings for single phases. They inherit the keys that they leave out, unless they name another kind."""
     ema: EmaSettings | None = None
@@ -173,9 +173,22 @@ class Config(Settings):
             raise SettingError("eval.min_delta", "it is for early stopping, which needs eval.patience")
         if self.eval.weights == "ema" and self.ema is None:
             raise SettingError("eval.weights", "there is no average to evaluate. Add 'ema: {decay: 0.999}'")
+        if self.follows_plateaus and not self.eval.every:
+            raise SettingError("eval.every", "the schedule 'plateau' follows the evaluations, so it needs some")
+        optimizers = [self.optimizer, *(phase.optimizer for phase in self.phases.values() if phase.optimizer)]
+        if self.precision == "fp16" and any(optimizer.closure for optimizer in optimizers):
+            raise SettingError("precision", "the loss scale of fp16 cannot change within optimizer.closure. Use bf16")
         if self.sharding == "full" and self.ema is not None and self.ema.device == "cpu":
             raise SettingError("ema.device", "under 'sharding: full' the average is sharded too. Remove this key")
         return self
+
+    @property
+    def schedules(self) -> list[ScheduleSettings]:
+        return [self.schedule, *(phase.schedule for phase in self.phases.values() if phase.schedule)]
+
+    @property
+    def follows_plateaus(self) -> bool:
+        return any(schedule.name == "plateau" for schedule in self.schedules)
 
     @property
     def micro_batch_sizes(self) -> list[int]:
@@ -200,9 +213,11 @@ class Config(Settings):
         if self.bitwise and self.threads is None:
             update["threads"] = (earlier.get("threads") if earlier.get("bitwise") else None) or 1
         then = earlier.get("eval") or {}
-        mode = self.eval.mode or (then.get("mode") if then.get("monitor") == self.eval.monitor else None)
+        monitor = self.eval.monitored if self.follows_plateaus else self.eval.monitor
+        mode = self.eval.mode or (then.get("mode") if then.get("monitor") == monitor else None)
         update["eval"] = self.eval.model_copy(
             update={
+                "monitor": monitor,
                 "mode": mode or ("min" if self.eval.lower_is_better else "max"),
                 "batch_size": self.eval.batch_size or update.get("micro_batch_size", self.micro_batch_size),
             }

@@ -70,6 +70,8 @@ class Loop:
             stack.enter_context(run.batches.loading(range(state.step, run.size.total_steps)))
             stack.enter_context(self._media.attached_to(state.task))
             stack.callback(lambda: self._profiler.finish(state.step))
+            for optimizer in reversed(state.optimizers.values()):
+                optimizer.train()
             yield from self._yield_to_caller(None)
             flags.all_reduce()
             while True:
@@ -120,6 +122,8 @@ class Loop:
     def end(self, own_reason: str) -> dict[str, Any]:
         """Finish the run if it is over, or else leave it ready to be resumed."""
         progress = self._progress
+        for optimizer in self._state.optimizers.values():  # the task is left with the weights that its files have
+            optimizer.eval()
         if self._is_over():
             if progress.logged_step < progress.step:
                 self._log_train_line()
@@ -209,6 +213,7 @@ class Loop:
             if (evaluation := self._run_evaluation()) is None:
                 return
         is_best = progress.note_evaluation(evaluation.values, settings)
+        self._follow_plateaus(evaluation.values.get(settings.monitored))
         self._log.metrics("val", progress.step, progress.samples_seen, evaluation.values)
         self._log.media(evaluation.media, "val", progress.step)
         if is_best:
@@ -219,6 +224,12 @@ class Loop:
         title += ", averaged weights" if settings.weights == "ema" else ""
         self._display.evaluation(title, evaluation.values, settings.monitored, is_best)
         self._display.move_bar(self._position(self._metrics.latest_loss))
+
+    def _follow_plateaus(self, score: float | None) -> None:
+        """The evaluation at the end does not count unless it was due, as the run may yet be extended."""
+        if score is not None and self._intervals.evaluates_at(step := self._progress.step):
+            for plateau in (phase.plateau for phase in self._state.phases if phase.plateau):
+                plateau.observe(step, score, self._run.config.eval.lower_is_better)
 
     def _run_evaluation(self) -> Evaluation | None:
         self._world.raise_failures()
@@ -235,8 +246,9 @@ class Loop:
         return evaluation
 
     def _save_weights(self, name: str, which: str, *, in_background: bool) -> None:
-        weights = self._state.weights(which, self._run.parallelism)
-        self._checkpointer.save_weights(name, weights, in_background=in_background)
+        with self._state.evaluation_weights():
+            weights = self._state.weights(which, self._run.parallelism)
+            self._checkpointer.save_weights(name, weights, in_background=in_background)
 
     def _check_loadable(self) -> None:
         try:
@@ -248,7 +260,7 @@ class Loop:
 
     def _save(self, *, in_background: bool) -> None:
         run, checkpointer = self._run, self._checkpointer
-        with self._stopwatch.timing("saving"):
+        with self._stopwatch.timing("saving"), self._state.evaluation_weights():
             self._world.watchdog.beat("saving")
             unlogged_sums = self._metrics.all_unlogged_sums()
             if in_background and self._skipped_updates.is_recent:

@@ -58,14 +58,15 @@ def check_changes(spec: RunSpec, config: Config, now: dict[str, Any], stored: di
     if changes:
         logger.info("Changed since the checkpoint:%s", "".join(f"\n  {change}" for change in changes))
     if new_total > old_total:
-        _explain_extension(config, old_total, new_total)
+        _explain_extension(spec.job, config, old_total, new_total)
     return changes
 
 
-def _explain_extension(config: Config, old_total: int, new_total: int) -> None:
-    schedules = [config.schedule, *(phase.schedule for phase in config.phases.values() if phase.schedule)]
+def _explain_extension(job: Job, config: Config, old_total: int, new_total: int) -> None:
     start = f"The run is extended from {old_total} to {new_total} steps."
-    if any(map(follows_run_length, schedules)):
+    if job.schedule or any(getattr(phase, "schedule", None) for phase in job.task.phases()):
+        logger.warning("%s Its schedule function gets the new length. If it uses that, the rate jumps.", start)
+    elif any(map(follows_run_length, config.schedules)):
         logger.warning(
             "%s Its schedule is stretched to the new length, so the rate jumps to the new curve, "
             "and the result is not that of a run that was this long from the start.",

@@ -8,6 +8,8 @@ its number of samples nᵢ. No process knows Σ wᵢ before the all-reduce, so t
     after the sum     batch_size / Σ wᵢ, over the loss scale       on the summed gradients
 
 Without a `weight` and without fp16, the last two are 1 and cost nothing. fp16 never sees a large weight.
+
+A loss over the whole batch is already the step's. It gets only the loss scale, and no `weight` but 0.
 """
 
 import math
@@ -64,10 +66,12 @@ class GradientScale:
         return number
 
     def before_backward(self, loss: Tensor, micro: MicroBatch) -> Tensor:
-        if self.loss_scale is not None:
-            loss = loss.float() * self.loss_scale.value
+        loss = self.before_whole_backward(loss)
         share = len(micro.indices) / self._batch_size
         return loss if share == 1 else loss.to(self.dtype) * share
+
+    def before_whole_backward(self, loss: Tensor) -> Tensor:
+        return loss if self.loss_scale is None else loss.float() * self.loss_scale.value
 
     def after_sum(self, total_weight: Scalar, is_weighted: bool) -> Scalar | None:
         """None stands for 1."""

@@ -32,7 +32,8 @@ from samestep.engine.backend_flags import BackendFlags, anomaly_mode, autocast, 
 from samestep.engine.buffers import Buffers
 from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.imported import load_imported, load_imported_average, read_imported
-from samestep.engine.phases import build_phases, checked_phases, freeze_groups
+from samestep.engine.optimizers import freeze_groups
+from samestep.engine.phases import build_phases, checked_phases
 from samestep.engine.progress import Progress
 from samestep.engine.run import Run, RunSpec
 from samestep.engine.state import TrainState, load_modes, load_module, non_finite_parameters
@@ -151,7 +152,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
 
             # 6. Optimisers, and the rest of the state.
             with world.together():
-                built = build_phases(task, phases, config, size, parallelism) if to_train and phases else []
+                built = build_phases(task, phases, config, size, parallelism, buffers) if to_train and phases else []
             strides = strides_to_keep(parameter for parameter in task.parameters() if not is_sharded(parameter))
             state = TrainState(
                 task,
@@ -177,7 +178,9 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
             if built and (stored is None or changed) and not parallelism.in_lockstep:
                 trial.check_single_sample(state.step, buffers, config.micro_batch_size)
         averaged = ema if config.eval.weights == "ema" else None
-        evaluator = Evaluator(task, validation, parallelism, buffers, averaged, tuning, seed, precision)
+        evaluator = Evaluator(
+            task, validation, parallelism, buffers, averaged, tuning, seed, precision, state.evaluation_weights
+        )
         if to_train and not state.progress.is_over(size.total_steps, config.eval):
             earlier = stored.state["config"]["eval"] if stored else None
             config = monitor.check_monitor_and_direction(config, spec.config.eval.mode, earlier, evaluator, world)
@@ -341,13 +344,15 @@ def _resume(
     state.progress = Progress.from_state_dict(
         stored.state["progress"], keeps=lambda position: position in positions or (position >= count and world.is_first)
     )
+    state.load_phases(stored.state)
     if changed & {"eval.monitor", "eval.mode", "eval.weights", "validation samples"}:
         state.progress.forget_best()
-    state.load_phases(stored.state)
+        for plateau in (phase.plateau for phase in state.phases if phase.plateau):
+            plateau.forget_best()
     # After a restart by the launcher, a checkpoint of this same job has had its reset.
     launch_id = world.rank_info.launch_id
     reset = spec.reset_optimizer and not world.broadcast(bool(launch_id) and stored.state.get("job_id") == launch_id)
-    state.load_optimizers(stored.files, parallelism, reset=reset)
+    state.load_optimizers(stored.files, parallelism, reset=reset, accept_changes=spec.accept_changes)
     return [Change("optimiser state", "kept", "reset")] if reset else []
 
 

@@ -9,7 +9,9 @@ The keys are part of the checkpoint format. The data order, the random streams a
 from the seed and the step.
 """
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +28,7 @@ from samestep.cpu_kernels.tuning import Tuning
 from samestep.engine.buffers import Buffers
 from samestep.engine.phases import PhaseState
 from samestep.engine.progress import Progress
-from samestep.errors import RunError, abridge
+from samestep.errors import InputError, RunError, abridge
 from samestep.optim.ema import Ema
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.parallelism import Parallelism
@@ -85,6 +87,15 @@ class TrainState:
         for phase in self.phases:
             phase.gradient_sum.forget_layout()
 
+    @contextlib.contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """A schedule-free optimiser takes its gradients at other weights than those to evaluate and to save."""
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers.values():
+                if optimizer.eval():
+                    stack.callback(optimizer.train)
+            yield
+
     def check_weights_are_finite(self) -> None:
         """A finite gradient can still overflow in the update, and no such weights may be saved."""
         if broken := non_finite_parameters(self.task) - self.built_infinite:
@@ -136,10 +147,14 @@ class TrainState:
         for phase in self.phases:
             own = stored["phases"].get(phase.name, {})
             phase.has_outputs = own.get("has_outputs")
+            if phase.plateau is not None and "plateau" in own:
+                phase.plateau.load_state_dict(own["plateau"])
             if phase.scale.loss_scale is not None and own.get("loss_scale"):
                 phase.scale.loss_scale.load_state_dict(own["loss_scale"])
 
-    def load_optimizers(self, checkpoint: CheckpointReader, parallelism: Parallelism, *, reset: bool) -> None:
+    def load_optimizers(
+        self, checkpoint: CheckpointReader, parallelism: Parallelism, *, reset: bool, accept_changes: bool
+    ) -> None:
         """A collective."""
         optimizers = self.optimizers
 
@@ -154,13 +169,18 @@ class TrainState:
             for name, optimizer in optimizers.items():
                 if name in states and states[name]["name"] == optimizer.name:
                     optimizer.load_state_dict(states.pop(name))
+                elif name in states and not accept_changes:  # no setting has changed, so a function has
+                    raise InputError(
+                        f"Phase '{name}' was trained by {states[name]['name']}, and now has {optimizer.name}. "
+                        "Undo the change, or add --accept-changes to go on with fresh optimiser state."
+                    )
                 else:
                     logger.info("The optimiser of phase '%s' starts afresh.", name)
 
 
 def _phase_state(phase: PhaseState) -> dict[str, Any]:
-    loss_scale = phase.scale.loss_scale
-    return {"has_outputs": phase.has_outputs, "loss_scale": loss_scale and loss_scale.state_dict()}
+    loss_scale, plateau = phase.scale.loss_scale, {"plateau": phase.plateau.state_dict()} if phase.plateau else {}
+    return {"has_outputs": phase.has_outputs, "loss_scale": loss_scale and loss_scale.state_dict(), **plateau}
 
 
 def load_modes(task: nn.Module, stored: dict[str, Any]) -> None:

@@ -4,23 +4,23 @@ Every process runs all of it, on its own share of the step's micro-batches. An e
 process keeps to the order of collectives, and the next all-reduce raises the error on all of them.
 """
 
+import functools
 import math
 
 import torch
 
 from samestep.data.batches import detached
 from samestep.data.source import MicroBatch
-from samestep.engine import layout
 from samestep.engine.flags import StepFlags
 from samestep.engine.gradients import Summed
+from samestep.engine.layout_failure import give_up_layout_or_raise
 from samestep.engine.phases import PhaseState
 from samestep.engine.run import Run
 from samestep.engine.state import TrainState
-from samestep.engine.trial import is_layout_to_blame
-from samestep.engine.update import UpdateResult, step_optimizer
+from samestep.engine.update import NOT_FINITE, UpdateResult
 from samestep.modes import without_gradients
 from samestep.strides import restore_strides
-from samestep.task import LossResult, has_hook, loss_arguments
+from samestep.task import has_hook
 
 
 def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResult]:
@@ -37,11 +37,13 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
 
     phases = [phase for phase in state.phases if phase.runs_at(step)]
     for phase in phases:
+        passes = functools.partial(forward_backward, run, state, phase, flags)
+        phase.stepper.prepare(micro_batches, passes)
         try:
-            summed = forward_backward(run, state, phase, micro_batches, flags)
+            summed = passes(micro_batches)
         except Exception as error:
             give_up_layout_or_raise(error, run, state, micro_batches)
-            summed = forward_backward(run, state, phase, micro_batches, flags)
+            summed = passes(micro_batches)
         phase.has_outputs = phase.has_outputs or summed.has_outputs
         if phase.updates_at(step):
             results.append(update(run, state, phase, summed))
@@ -58,7 +60,7 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
 
 
 def forward_backward(
-    run: Run, state: TrainState, phase: PhaseState, micro_batches: list[MicroBatch], flags: StepFlags
+    run: Run, state: TrainState, phase: PhaseState, flags: StepFlags, micro_batches: list[MicroBatch]
 ) -> Summed:
     """One phase's gradients, loss and buffer changes, summed over the micro-batches of all processes."""
     step, total, buffers = state.step, phase.gradient_sum, state.buffers
@@ -72,19 +74,19 @@ def forward_backward(
     total.begin(updates, buffers.term_shapes)
     with run.parallelism.training_passes(), without_gradients(phase.frozen_at(step)), torch.enable_grad():
         restore_strides(state.strides)
+        phase.losses.prepare(micro_batches, step, run.seed, run.autocast)
         for micro in micro_batches:
             run.world.watchdog.beat("computing", step)
             total.before_forward()
             run.seed(step, micro.position, "phase", phase.name)
             with run.autocast():
-                returned = phase.loss(*loss_arguments(phase.definition, micro.batch, micro.outputs))
-            result = LossResult(returned, phase.name)
+                result = phase.losses.forward(micro)
             micro.outputs |= detached(result.outputs) if result.outputs else {}
 
             weight = phase.scale.weigh(result.weight, micro)
             with total.collect(micro, weight, is_last=micro is micro_batches[-1]):
                 if total.needs_backward(result.loss, weight):
-                    phase.scale.before_backward(result.loss, micro).backward()
+                    phase.losses.backward(result.loss, micro)
             total.add(micro, result, weight, buffers.take_changes(is_first=micro.is_first))
 
     run.stopwatch.switch("exchange")
@@ -110,12 +112,13 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
 
     rates = phase.schedule(step)
     if phase.skips_on_device or ok:
-        with run.parallelism.updating():
+        with run.parallelism.updating(has_collectives=phase.stepper.has_collectives):
             if phase.update_may_draw:
                 run.seed(step, "update", phase.name)
             skip = ~ok if phase.skips_on_device else None
-            step_optimizer(phase.optimizer, summed.gradients, rates, norms.clipped, skip, phase.norms)
-            if phase.has_after_update:
+            if not phase.stepper.step(summed.gradients, rates, norms.clipped, skip):
+                ok, norms = False, NOT_FINITE
+            elif phase.has_after_update:
                 state.tuning.call_hook(state.task.after_update, phase.name, summed.sums, summed.gather)
     return UpdateResult(
         step=step,
@@ -129,15 +132,3 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
         losses=summed.own_losses,
         had_gradient=bool(summed.gradients) or phase.optimizer is None,
     )
-
-
-def give_up_layout_or_raise(error: Exception, run: Run, state: TrainState, micro_batches: list[MicroBatch]) -> None:
-    """A phase commits nothing before its all-reduce, so all processes can begin it again with the weights as built."""
-    if not is_layout_to_blame(error, state.tuning.layout, run.world):
-        raise error
-    layout.note_failure(error, state.step, state.decisions)
-    state.buffers.restore()
-    state.give_up_layout()
-    with run.world.defer_errors():
-        for micro in micro_batches:  # the loss may have changed them in place
-            micro.batch = run.batches.read(state.step, micro.position)

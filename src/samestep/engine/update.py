@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from samestep.engine.gradients import MicroBatchLoss
+from samestep.data.source import MicroBatch
+from samestep.engine.gradients import MicroBatchLoss, Summed
 from samestep.engine.scale import LossScaleResult, Scalar
 from samestep.optim.accumulation import Gradients
 from samestep.optim.optimizer import Optimizer
@@ -36,6 +37,9 @@ class Norms(NamedTuple):
     clipped: Scalar
     logged: dict[str, Scalar]
     """The total and the groups' norms, by their names in the log."""
+
+
+NOT_FINITE = Norms(math.nan, math.nan, {"grad_norm": math.nan})
 
 
 @dataclass
@@ -73,18 +77,26 @@ class GradientNorms:
         return {name: torch.linalg.vector_norm(torch.stack(own)) for name, own in members.items() if own}
 
 
-def step_optimizer(
-    optimizer: Optimizer | None,
-    gradients: Gradients,
-    rates: list[float],
-    norm: Scalar,
-    skip: Tensor | None,
-    norms: GradientNorms,
-) -> None:
-    if optimizer is None or not gradients:
-        return
-    if optimizer.accumulator is not None:  # adaptive accumulation: it is the mean over several steps that is clipped
-        if not (gradients := optimizer.accumulator.add(gradients)):
-            return
-        norm = replace(norms, clip_norm=optimizer.settings.clip_norm).unscale_and_clip(gradients, None).clipped
-    optimizer.step(gradients, rates, norm, skip)
+class Stepper:
+    """Hands a phase's final gradients to its optimiser."""
+
+    has_collectives = False
+
+    def __init__(self, optimizer: Optimizer | None, norms: GradientNorms) -> None:
+        self._optimizer, self._norms = optimizer, norms
+
+    def prepare(self, micro_batches: list[MicroBatch], forward_backward: Callable[[list[MicroBatch]], Summed]) -> None:
+        """Before the phase's passes, for an optimiser that may ask for them again."""
+
+    def step(self, gradients: Gradients, rates: list[float], norm: Scalar, skip: Tensor | None) -> bool:
+        """False if the update had to be given up."""
+        if (optimizer := self._optimizer) is None or not gradients:
+            return True
+        if optimizer.accumulator is not None:  # adaptive accumulation: it is the mean of several steps that is clipped
+            if not (gradients := optimizer.accumulator.add(gradients)):
+                return True
+            norm = (
+                replace(self._norms, clip_norm=optimizer.settings.clip_norm).unscale_and_clip(gradients, None).clipped
+            )
+        optimizer.step(gradients, rates, norm, skip)
+        return True

@@ -157,8 +157,10 @@ class ObjectState:
             self._seen[id(value)] = (path, False, value)
         if isinstance(value, Tensor):
             return self._save_tensor(value, path, like)
-        if isinstance(value, np.ndarray | set | frozenset):
+        if isinstance(value, np.ndarray):
             return value
+        if isinstance(value, set | frozenset):
+            return {"@set": [self._save(item, (*path, number), None) for number, item in enumerate(value)]}
         if (kind := type(value)) in _GENERATORS:
             return {"@generator": class_path(kind), "state": _GENERATORS[kind][0](value)}
         return self._save_container(value, path, like)
@@ -272,6 +274,8 @@ class ObjectState:
             return present
         if tag == "@subclass":
             return self._stored_class(content).__tensor_unflatten__(*self._fill([], saved["parts"], path, None))
+        if tag == "@set":
+            return set(self._fill([], content, path, None))
         if tag == "@enum":
             return self._stored_class(content)[saved["name"]]
         return torch.Size(content) if tag == "@size" else torch.device("cpu") if content == "cpu" else self._device

@@ -14,7 +14,7 @@ from samestep.optim.accumulation import Accumulator, Gradients
 from samestep.optim.fused import Fused
 from samestep.optim.lamb import Lamb
 from samestep.optim.lars import Lars
-from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings
+from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings, is_import_path
 from samestep.patterns import matches
 from samestep.strides import is_dense
 
@@ -30,6 +30,9 @@ class Sharding:
 
     partitioned: Callable[..., Any] | None = None
     norms: Callable[[list[Tensor]], Tensor] | None = None
+    rank: int = 0
+    size: int = 1
+    broadcast: Callable[[list[Any], int], None] = lambda tensors, source: None
 
 
 def assign_groups(
@@ -42,7 +45,7 @@ def assign_groups(
     }
 
 
-def _find_class(name: str, key: str) -> Any:
+def find_class(name: str, key: str) -> Any:
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     import timm.optim
@@ -59,15 +62,28 @@ def _find_class(name: str, key: str) -> Any:
         raise InputError(f"{key}.name: '{name}' is not available here: {error}") from None
 
 
-def _arguments(settings: OptimizerSettings, factory: Any, key: str) -> dict[str, Any]:
+def own_arguments(settings: OptimizerSettings) -> dict[str, Any]:
     arguments = {name: getattr(settings, name) for name in OPTIMIZER_KEYS if getattr(settings, name) is not None}
-    arguments |= settings.args
+    return arguments | settings.args
+
+
+def check_arguments(arguments: dict[str, Any], factory: Any, name: str, key: str) -> None:
     accepted = inspect.signature(factory).parameters
-    for name in arguments:
-        if name not in accepted:
+    if is_import_path(name) and any(parameter.kind == parameter.VAR_KEYWORD for parameter in accepted.values()):
+        return  # a wrapper passes them on
+    for argument in arguments:
+        if argument not in accepted:
             known = [other for other in accepted if other != "params"]
-            raise InputError(f"{key}: '{settings.name}' takes no '{name}'. {suggest(name, known)}")
-    return arguments
+            raise InputError(f"{key}: '{name}' takes no '{argument}'. {suggest(argument, known)}")
+
+
+def weight_decay_of(
+    name: str, parameter: Tensor, group: GroupSettings | None, settings: OptimizerSettings
+) -> float | None:
+    """None stands for the optimiser's own."""
+    decay = group.weight_decay if group else None
+    is_spared = not settings.decay_norms_and_biases and (parameter.dim() <= 1 or name.endswith(".bias"))
+    return 0.0 if decay is None and is_spared else decay
 
 
 def _can_fuse(parameter: Tensor) -> bool:
@@ -109,6 +125,13 @@ class Optimizer:
         """One that `skips_itself` is told on the device to `skip`, so that the host need not know."""
         raise NotImplementedError
 
+    def eval(self) -> bool:
+        """Give the parameters the values to evaluate and to save. Returns whether `train` must undo that."""
+        return False
+
+    def train(self) -> None:
+        """Give the parameters the values at which gradients are taken."""
+
     def state_dict(self) -> dict[str, Any]:
         """What the optimiser has learnt, with each parameter's part under "parameters", by name."""
         raise NotImplementedError
@@ -131,8 +154,9 @@ class NamedOptimizer(Optimizer):
         super().__init__(parameters, settings, key, sharding)
         self.name, self.peak_rates = settings.name, [settings.lr]
         self.may_draw = settings.name not in _BUILT_IN or self.accumulator is not None
-        factory = _find_class(settings.name, key)
-        arguments = _arguments(settings, factory, key)
+        factory = find_class(settings.name, key)
+        arguments = own_arguments(settings)
+        check_arguments(arguments, factory, settings.name, key)
         if sharding is not None and settings.name not in ELEMENTWISE:
             raise InputError(f"{key}.name: '{settings.name}' cannot be sharded. These can: {', '.join(ELEMENTWISE)}.")
         if settings.name in _FUSABLE and not {"fused", "foreach", "dampening", "differentiable"} & arguments.keys():
@@ -149,9 +173,7 @@ class NamedOptimizer(Optimizer):
         members: dict[tuple[float, float | None], list[str]] = {}
         for name, parameter in parameters.items():
             group = groups[name]
-            decay = group.weight_decay if group else None
-            if decay is None and not settings.decay_norms_and_biases and _is_norm_or_bias(name, parameter):
-                decay = 0.0
+            decay = weight_decay_of(name, parameter, group, settings)
             members.setdefault((group.lr_scale if group else 1.0, decay), []).append(name)
         self._lr_scales = [lr_scale for lr_scale, _ in members]
         param_groups = [
@@ -230,10 +252,6 @@ class NamedOptimizer(Optimizer):
         self._inner.load_state_dict({**stored["rest"], "state": state | stored["shared"], "param_groups": groups})
         for outer, inner in zip(self._outer.param_groups, self._inner.param_groups, strict=True):
             outer.update({key: value for key, value in inner.items() if self._is_learnt(key)})
-
-
-def _is_norm_or_bias(name: str, parameter: Tensor) -> bool:
-    return parameter.dim() <= 1 or name.endswith(".bias")
 
 
 def _laid_out_like(parameter: Tensor, value: Any) -> Any:

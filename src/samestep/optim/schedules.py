@@ -1,10 +1,11 @@
-"""The learning rate as a pure function of the step."""
+"""The learning rate as a function of the step. Only `plateau` depends on anything else."""
 
 import bisect
 import inspect
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -22,8 +23,52 @@ Rates = Callable[[int], list[float]]
 """The same, for each of an optimiser's peak rates."""
 
 
-def rates_from_settings(settings: ScheduleSettings, peaks: list[float], size: RunSize) -> Rates:
-    first, *others = (make_schedule(settings, peak, size) for peak in peaks)
+@dataclass
+class Plateau:
+    """Counts the falls of the rate as PyTorch's `ReduceLROnPlateau` does. Every process is told the same scores."""
+
+    settings: ScheduleSettings
+    first_step: int
+    """Scores from the warm-up do not count."""
+    falls: int = 0
+    best: float | None = None
+    without_gain: int = 0
+    cooling: int = 0
+
+    def observe(self, step: int, score: float, lower_is_better: bool) -> None:
+        if step < self.first_step:
+            return
+        settings, sign = self.settings, -1 if lower_is_better else 1
+        if math.isfinite(score) and (
+            self.best is None or sign * (score - self.best) > abs(self.best) * (settings.threshold or 0)
+        ):
+            self.best, self.without_gain = score, 0
+        else:
+            self.without_gain += 1
+        if self.cooling:
+            self.cooling, self.without_gain = self.cooling - 1, 0
+        if self.without_gain > (settings.patience or 0):
+            self.falls, self.cooling, self.without_gain = self.falls + 1, settings.cooldown or 0, 0
+
+    def lowered(self, schedule: Schedule) -> Schedule:
+        gamma, floor = self.settings.gamma or 0.0, self.settings.min_lr or 0.0
+        return lambda step: max((rate := schedule(step)) * gamma**self.falls, min(floor, rate))
+
+    def forget_best(self) -> None:
+        self.best, self.without_gain = None, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("falls", "best", "without_gain", "cooling")}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        vars(self).update({name: stored[name] for name in self.state_dict()})
+
+
+def rates_from_settings(
+    settings: ScheduleSettings, peaks: list[float], size: RunSize, plateau: Plateau | None = None
+) -> Rates:
+    schedules = [make_schedule(settings, peak, size) for peak in peaks]
+    first, *others = schedules if plateau is None else map(plateau.lowered, schedules)
     return (lambda step: [first(step), *(other(step) for other in others)]) if others else lambda step: [first(step)]
 
 
@@ -71,7 +116,8 @@ def make_schedule(settings: ScheduleSettings, lr: float, size: RunSize) -> Sched
 def follows_run_length(settings: ScheduleSettings) -> bool:
     lengths = [settings.warmup, *(settings.period or ()), *(settings.milestones or ())]
     lengths += [position for position, _ in settings.points or ()]
-    spans_run = settings.name == "polynomial" or (settings.name == "cosine" and settings.period is None)
+    lengths += [settings.timescale] if settings.timescale else []
+    spans_run = settings.name in ("polynomial", "one_cycle") or (settings.name == "cosine" and settings.period is None)
     return spans_run or any(length.unit == "percent" and length.amount for length in lengths)
 
 
@@ -127,10 +173,30 @@ def _piecewise(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize
     return rate
 
 
+def _inverse_sqrt(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    timescale = max(settings.timescale.steps(size) if settings.timescale else warmup, 1)
+    return lambda step: lr / math.sqrt((step - warmup + timescale) / timescale)
+
+
+def _one_cycle(settings: ScheduleSettings, lr: float, warmup: int, size: RunSize) -> Schedule:
+    assert settings.peak_at and settings.div_factor and settings.final_div_factor
+    first, top, end = lr / settings.div_factor, float(settings.peak_at.exact_steps(size)) - 1, size.total_steps - 1
+    last = first / settings.final_div_factor
+
+    def rate(step: int) -> float:
+        start, stop, along = (first, lr, step / top) if step < top else (lr, last, (step - top) / max(end - top, 1))
+        return stop + (start - stop) * (1 + math.cos(math.pi * min(along, 1))) / 2
+
+    return rate
+
+
 _SHAPES = {
     "constant": _constant,
     "cosine": _cosine,
     "multistep": _multistep,
     "polynomial": _polynomial,
     "piecewise": _piecewise,
+    "inverse_sqrt": _inverse_sqrt,
+    "one_cycle": _one_cycle,
+    "plateau": _constant,
 }

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from samestep.optim.optimizer import Optimizer, Sharding
 from samestep.parallel.batch_norm import SharedStatistics
@@ -63,8 +64,8 @@ class Parallelism:
         with self.defer_errors(), statistics.enabled():
             yield
 
-    def updating(self) -> contextlib.AbstractContextManager[None]:
-        return self.defer_errors()
+    def updating(self, *, has_collectives: bool = False) -> contextlib.AbstractContextManager[None]:
+        return self.defer_errors(has_collectives=has_collectives)
 
     def expect_weight(self, factor: Tensor | float | None) -> None:
         """Before backward: gradients that leave this process during it cannot be weighted afterwards."""
@@ -105,11 +106,12 @@ class Parallelism:
 class ShardedOptimizer(Parallelism):
     """Each process keeps the state of some parameters, updates those, and sends them to the others."""
 
-    def updating(self) -> contextlib.AbstractContextManager[None]:
+    def updating(self, *, has_collectives: bool = False) -> contextlib.AbstractContextManager[None]:
         return self.defer_errors(has_collectives=True)
 
     def optimizer_sharding(self) -> Sharding:
-        return Sharding(partitioned=self._partition)
+        world = self.world
+        return Sharding(self._partition, rank=world.rank, size=world.size, broadcast=world.broadcast_tensors)
 
     def _partition(self, optimizer_class: Any, groups: list[dict[str, Any]], **defaults: Any) -> Any:
         from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -120,22 +122,27 @@ class ShardedOptimizer(Parallelism):
 
     def whole_optimizer_state(self, task: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
         state, world = optimizer.state_dict(), self.world
-        own = state["parameters"]
+        own = {name: tree_flatten(entries) for name, entries in state["parameters"].items()}
 
         def outline(value: Any) -> Any:
             return value.to("meta") if _is_bulk(value) else value.cpu() if isinstance(value, Tensor) else value
 
-        def fetch(owner: int, name: str, key: str, like: Tensor) -> Tensor:
-            tensor = own[name][key] if owner == world.rank else torch.empty_like(like, device=world.device)
-            world.broadcast_tensors([tensor], owner)
+        def fetch(owner: int, name: str, number: int, like: Tensor) -> Tensor:
+            tensor = own[name][0][number] if owner == world.rank else torch.empty_like(like, device=world.device)
+            world.broadcast_tensors([tensor := tensor.to(world.device)], owner)
             return tensor
 
-        outlines = world.gather({name: {k: outline(v) for k, v in entries.items()} for name, entries in own.items()})
+        def spread(owner: int, name: str, entries: Any) -> Any:
+            leaves, structure = tree_flatten(entries)
+            for number, leaf in enumerate(leaves):
+                if _is_bulk(leaf):
+                    fetch_leaf = functools.partial(fetch, owner, name, number, leaf)
+                    leaves[number] = SpreadTensor(leaf.shape, leaf.dtype, fetch_leaf)
+            return tree_unflatten(leaves, structure)
+
+        outlines = world.gather(tree_map(outline, state["parameters"]))
         state["parameters"] = {
-            name: {
-                key: SpreadTensor(v.shape, v.dtype, functools.partial(fetch, owner, name, key, v)) if _is_bulk(v) else v
-                for key, v in entries.items()
-            }
+            name: spread(owner, name, entries)
             for owner, listed in enumerate(outlines)
             for name, entries in listed.items()
         }

@@ -66,11 +66,12 @@ class Evaluator:
         tuning: Tuning,
         seed: Callable[..., None],
         autocast: Callable[[], contextlib.AbstractContextManager[Any]],
+        evaluation_weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
         """With an `average`, that is evaluated in place of the live weights."""
         self._task, self.source, self._parallelism, self._world = task, source, parallelism, parallelism.world
         self._buffers, self._average, self._seed, self._autocast = buffers, average, seed, autocast
-        self._tuning = tuning
+        self._tuning, self._evaluation_weights = tuning, evaluation_weights
         self._filler: Loaded | None = None
 
     def run(self, flags: StepFlags | None = None, *, trial: bool = False) -> Evaluation | None:
@@ -103,6 +104,7 @@ class Evaluator:
     @contextlib.contextmanager
     def _chosen_weights(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._evaluation_weights())
             if self._average is not None:
                 stack.enter_context(self._average.swapped_in(copies=isinstance(self._parallelism, FullySharded)))
             self._buffers.snapshot()

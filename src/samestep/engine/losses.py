@@ -1,0 +1,31 @@
+"""How a phase gets each micro-batch's loss, and passes its gradient back."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+
+from samestep.data.source import MicroBatch
+from samestep.engine.scale import GradientScale
+from samestep.parallel.parallelism import Parallelism
+from samestep.task import LossResult, Phase, Task, loss_arguments
+
+Seed = Callable[..., None]
+Autocast = Callable[[], AbstractContextManager[Any]]
+
+
+class Losses:
+    """The usual way: each micro-batch has a loss of its own. For a loss over the whole batch, see `whole_batch`."""
+
+    def __init__(self, task: Task, phase: Phase, scale: GradientScale, parallelism: Parallelism) -> None:
+        self._phase, self._scale, self._loss = phase, scale, parallelism.wrap(task, phase.loss)
+
+    def prepare(self, micro_batches: list[MicroBatch], step: int, seed: Seed, autocast: Autocast) -> None:
+        """Before a step's passes, on every process. It may be a collective."""
+
+    def forward(self, micro: MicroBatch) -> LossResult:
+        return LossResult(self._loss(*loss_arguments(self._phase, micro.batch, micro.outputs)), self._phase.name)
+
+    def backward(self, loss: Tensor, micro: MicroBatch) -> None:
+        self._scale.before_backward(loss, micro).backward()
