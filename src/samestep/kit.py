@@ -1,5 +1,6 @@
 """What the built-in recipes share with the core. They import nothing else of it that users cannot. Internal."""
 
+from samestep.checkpoint.foreign import allow_numpy_floats, read_torch_file
 from samestep.checkpoint.weights import load_into, match_weights
 from samestep.config.check import expectation
 from samestep.config.recipe import declared_type, import_file, import_module
@@ -8,10 +9,10 @@ from samestep.fileio.cache_files import cache_path, save_cache, write_atomically
 from samestep.fileio.folders import is_folder, list_files, normal_name, visible_entries
 from samestep.fileio.text import decode
 from samestep.modes import evaluation_mode
-from samestep.task import is_scalar
+from samestep.task import ImportedState, is_scalar
 
 __all__ = [
-    "abridge", "cache_path", "declared_type", "decode", "evaluation_mode", "expectation", "import_file",
-    "import_module", "is_folder", "is_scalar", "list_files", "load_into", "match_weights", "normal_name", "save_cache",
-    "suggest", "visible_entries", "write_atomically",
+    "ImportedState", "abridge", "allow_numpy_floats", "cache_path", "declared_type", "decode", "evaluation_mode",
+    "expectation", "import_file", "import_module", "is_folder", "is_scalar", "list_files", "load_into", "match_weights",
+    "normal_name", "read_torch_file", "save_cache", "suggest", "visible_entries", "write_atomically",
 ]  # fmt: skip

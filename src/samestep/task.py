@@ -306,6 +306,8 @@ class ImportedState:
     """By phase and parameter name, the entries of `torch.optim`'s SGD or Adam."""
     average: dict[str, Any] = field(default_factory=dict)
     """Any part of the EMA's state dict."""
+    rates: dict[str, float] = field(default_factory=dict)
+    """By phase, the rate that it had reached."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,7 @@ CASES = [
     ("--crop_size 65 --workers 0", 1, {"options.crop_size": 65, "workers": 0}, None),
     ("--filter_multiplier 20 --block_multiplier 4", 1, {"options.size": 20, "options.block_multiplier": 4}, None),
     ("--initial-fm 64 --affine True", 1, {"options.stem_width": 64, "options.affine": True}, None),
-    ("--use-ABN False --affine False", 2, {"options.abn": False, **UNSHARED}, None),
+    ("--use-ABN False --affine False", 2, {"options.abn": False, "options.aspp_bn_eps": None, **UNSHARED}, None),
     ("--net_arch /p.npy --cell_arch /g.npy", 1, {"options.network_path": "/p.npy", "options.genotype": "/g.npy"}, None),
     ("--train_mode epoch", 2, {"steps": None, "epochs": 8000}, None),
     ("--train_mode iter --dist True", 2, {}, None),
@@ -130,7 +130,7 @@ def test_the_run_folder_is_named_or_resumed(tmp_path, monkeypatch):
         ("--dataset kd", "not published"),
         ("--backbone resnet101", "invalid choice"),
         ("--mode step", "needs --lr-step"),
-        ("--resume iter_50_naive_model.pth", "Upstream's checkpoints do not load"),
+        ("--resume /", "neither a run folder"),
         ("--use-abn 1", "no flag --use-abn"),
     ],
 )

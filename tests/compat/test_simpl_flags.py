@@ -101,7 +101,7 @@ def test_the_run_is_evaluated_after_the_scripts_epochs(epochs, interval):
     assert ours == [(epoch + 1) % interval == 0 or epoch > epochs // 2 for epoch in range(epochs)]
 
 
-@pytest.mark.parametrize("line", ["--use_cuda", "--no_pbar", "--model_path old.tar"])
+@pytest.mark.parametrize("line", ["--use_cuda", "--no_pbar", "--model_path old.tar --mode train"])
 def test_a_flag_without_effect_gets_one_warning(line):
     (warning,) = translated(line).warnings
     assert warning.startswith(f"{line.split()[0]} has no effect") and settings(line) == settings()

@@ -110,6 +110,8 @@ def export(
     blend: tuple[SavedRun, float] | None,
     overwrite: bool,
 ) -> Path:
+    if kind is None and out is not None and out.suffix == ".tar" and run.config.get("recipe") == "forecasting":
+        kind, assignments = "pth", ["layout=checkpoint", *assignments]  # what SIMPL's programs load
     if kind is None and out is not None and out.suffix not in _FORMATS:
         raise InputError(f"--out: the name {out.name} does not tell the format. Add --format {', '.join(_ENDINGS)}.")
     kind = kind or (_FORMATS[out.suffix] if out else "safetensors")

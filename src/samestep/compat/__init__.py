@@ -1,1 +1,1 @@
-"""The command lines of five public scripts, turned into configs. Nothing here imports PyTorch."""
+"""The command lines of five public scripts, turned into configs. PyTorch is imported only to look into a checkpoint."""

@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from samestep.compat.translation import Flags, Translation
+from samestep.compat.translation import Flags, Translation, start_from
 from samestep.compat.values import amount, boolean, count, place, positive_count
 from samestep.config.draft import read_source
 
@@ -29,7 +29,7 @@ def script_flags() -> Flags:
     add("--batch_size", type=positive_count, default=14, help="For each process.")
     add("--crop_size", type=positive_count, default=769)
     add("--workers", type=count)
-    add("--resume", type=place, metavar="RUN", help="A run folder of samestep's.")
+    add("--resume", type=place, metavar="PATH", help="A checkpoint of upstream's, or a run folder of samestep's.")
     add("--filter_multiplier", type=positive_count, default=32)
     add("--block_multiplier", type=positive_count, default=5)
     add("--initial-fm", type=positive_count, default=128)
@@ -88,7 +88,7 @@ def translate(arguments: list[str], processes: int) -> Translation:
     if given.seed is not None:
         config["seed"] = given.seed
         flags.warn("--seed had no effect upstream; here it seeds the run")
-    return Translation(config, _run_folder(given, flags), flags.warnings)
+    return Translation(config, _run_folder(config, given, flags), flags.warnings)
 
 
 def _options(given: Namespace) -> dict[str, Any]:
@@ -104,6 +104,7 @@ def _options(given: Namespace) -> dict[str, Any]:
         "crop_size": given.crop_size,
         "criterion": _CRITERIA.get(given.criterion),
         "freeze_bn": given.freeze_bn,
+        "aspp_bn_eps": 3e-4 if given.use_ABN else None,
     }
     if given.dataset != "cityscapes":  # as upstream's search reads them
         options |= {"base_size": given.crop_size, "blur": 0.5, "eval_crop": True}
@@ -167,12 +168,12 @@ def _stairs(epochs: float, floor: float) -> list[list[Any]]:
     return points
 
 
-def _run_folder(given: Namespace, flags: Flags) -> str:
-    if given.resume is None:
-        return place(f"runs/{given.backbone}_{given.dataset}_{given.exp}")
-    if "://" not in given.resume and not Path(given.resume, "config.yaml").is_file():
-        flags.error(
-            f"--resume: {given.resume} is no run folder of samestep's. Upstream's checkpoints do not load. "
-            "To resume, give the same command again."
-        )
-    return given.resume
+def _run_folder(config: dict[str, Any], given: Namespace, flags: Flags) -> str:
+    """Also puts an upstream file that `--resume` names into `config`."""
+    if given.resume is not None:
+        if "://" in given.resume or Path(given.resume, "config.yaml").is_file():
+            return given.resume
+        if Path(given.resume).is_dir():
+            flags.error(f"--resume: {given.resume} is neither a run folder of samestep's nor a checkpoint.")
+        start_from(config, given.resume, "optimizer", flags)
+    return place(f"runs/{given.backbone}_{given.dataset}_{given.exp}")

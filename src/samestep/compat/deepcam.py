@@ -4,7 +4,7 @@ import math
 from argparse import Namespace
 from typing import Any
 
-from samestep.compat.translation import Flags, Translation
+from samestep.compat.translation import Flags, Translation, start_from
 from samestep.compat.values import amount, count, place, positive_count
 
 _WIREUP_METHODS = ("dummy", "nccl-openmpi", "nccl-slurm", "nccl-slurm-pmi", "mpi")
@@ -23,7 +23,7 @@ def _flags() -> Flags:
     add("--channels", type=int, nargs="+", help="Input channels, from 0 to 15")
     add("--output_dir", type=place, help="The run folder is OUTPUT_DIR/RUN_TAG")
     add("--run_tag", help="The MLPerf log is also written to OUTPUT_DIR/logs/RUN_TAG.log")
-    add("--checkpoint", type=place, help="Weights to start from")
+    add("--checkpoint", type=place, help="The script's checkpoint to go on from, or weights to start from")
     add("--save_frequency", type=int, default=0, help="Epochs between checkpoints that are kept for good")
     add("--local_batch_size", type=positive_count, default=1, help="Samples in a micro-batch")
     add("--gradient_accumulation_frequency", type=positive_count, default=1, help="Micro-batches in a step")
@@ -34,6 +34,7 @@ def _flags() -> Flags:
     add("--optimizer", choices=("Adam", "AdamW", "LAMB"), default="Adam")
     add("--start_lr", type=amount, default=1e-3)
     add("--optimizer_betas", type=amount, nargs=2, default=[0.9, 0.999])
+    add("--adam_eps", type=amount, default=1e-6, help="Its launch scripts pass this")
     add("--weight_decay", type=amount, default=1e-6)
     add("--lr_schedule", help=_SCHEDULE_FORMS)
     add("--lr_warmup_steps", type=count, default=0)
@@ -62,7 +63,7 @@ def translate(arguments: list[str], processes: int) -> Translation:
             "name": given.optimizer.lower(),
             "lr": given.start_lr * (given.lr_warmup_factor if "warmup" in schedule else 1),
             "betas": given.optimizer_betas,
-            "eps": 1e-6,
+            "eps": given.adam_eps,
             "weight_decay": given.weight_decay,
         },
         "schedule": schedule,
@@ -76,8 +77,9 @@ def translate(arguments: list[str], processes: int) -> Translation:
     if given.save_frequency > 0:
         config["checkpoint"] = {"keep_every": f"{given.save_frequency} epochs"}
     if given.checkpoint is not None:
-        config["init_from"] = {"path": given.checkpoint, "strict": True}
-        flags.warn("--checkpoint gives only the weights, to a new run. To resume a run, repeat its command.")
+        start_from(config, given.checkpoint, "optimizer", flags)
+    if "resume_from" in config["options"] and accumulation > 1:
+        config["options"]["resume_accumulation"] = accumulation
     if not given.run_tag:
         return Translation(config, given.output_dir, flags.warnings)
     if "://" not in given.output_dir:

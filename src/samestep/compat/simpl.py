@@ -1,4 +1,4 @@
-"""The command line of SIMPL's training script."""
+"""The command line of SIMPL's training and evaluation scripts."""
 
 import math
 from argparse import Namespace
@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from samestep.compat import simpl_settings
-from samestep.compat.translation import Flags, Translation
+from samestep.compat.translation import Flags, Translation, start_from
 from samestep.compat.values import count, place, positive_count
 
 _METRICS = [f"{name}_{modes}" for name in ("minade", "minfde", "mr", "brier_fde") for modes in "1k"]
-_OTHER_MODES = {"val": "samestep eval RUN", "test": "samestep predict RUN DATA/test submission=true --out DIR"}
+_OF_TRAINING = ("--train_epoches", "--val_interval", "--rank_metric", "--seed", "--logger_writer", "--no_pbar")
 
 
 def _flags() -> Flags:
@@ -18,7 +18,7 @@ def _flags() -> Flags:
     add = flags.add_argument
     add("--features_dir", type=place, required=True, help="The downloaded data set, with train/ and val/")
     add("--adv_cfg_path", required=True, help="The settings module: config.simpl_cfg, config.simpl_av2_cfg or yours")
-    add("--mode", choices=("train", *_OTHER_MODES), default="train", help="Only train is supported")
+    add("--mode", choices=("train", "val", "test"), help="val scores MODEL_PATH")
     add("--train_batch_size", type=positive_count, default=16, help="Scenes for each process")
     add("--val_batch_size", type=positive_count, default=16)
     add("--train_epoches", type=positive_count, default=10)
@@ -28,8 +28,8 @@ def _flags() -> Flags:
     add("--rank_metric", choices=_METRICS, default="brier_fde_k", help="Its lowest value picks the best weights")
     add("--data_aug", action="store_true", help="Mirror three scenes in ten")
     add("--seed", type=count, default=42)
-    add("--resume", action="store_true", help="Start from the weights in MODEL_PATH")
-    add("--model_path", type=place)
+    add("--resume", action="store_true", help="Go on from MODEL_PATH")
+    add("--model_path", type=place, help="Without --resume or a flag of training, it is scored")
     add("--logger_writer", action="store_true", help="Log every step, also to TensorBoard")
     flags.without_effect("--no_pbar", nargs=0, why="there is a bar only if the output is a terminal.")
     flags.without_effect("--use_cuda", nargs=0, why="the script never read it. A GPU is used if there is one.")
@@ -39,13 +39,13 @@ def _flags() -> Flags:
 def translate(arguments: list[str], processes: int) -> Translation:
     flags = _flags()
     given = flags.read(arguments)
-    _check(given, flags)
+    only_evaluates = _only_evaluates(given, arguments, flags)
     if (file := simpl_settings.find_module(given.adv_cfg_path)) is None:
         flags.warn(f"{given.adv_cfg_path} is not in this folder, so its published settings are used.")
     settings = simpl_settings.read_settings(file) if file else simpl_settings.shipped_settings(given.adv_cfg_path)
     _check_data(Path(given.features_dir), settings["data_ver"], flags)
     scale = {"none": 1, "sqrt": math.sqrt(processes), "linear": processes}[settings["lr_scale_func"]]
-    peak, schedule = _schedule(settings, given.train_epoches, scale, flags)
+    peak, schedule = _schedule(settings, given.train_epoches, scale, flags, warns=not only_evaluates)
     every_epoch = {"every": "1 epoch", "after": f"{given.train_epoches // 2 + 2} epochs"}
     config: dict[str, Any] = {
         "recipe": "forecasting",
@@ -74,20 +74,27 @@ def translate(arguments: list[str], processes: int) -> Translation:
     }
     if given.logger_writer:
         config["log"] |= {"every": 1, "tensorboard": True}
-    if given.resume:
+    if only_evaluates:
         config["init_from"] = {"path": given.model_path, "strict": True}
-        flags.warn("--resume takes only the weights, into a new run. To resume a run, repeat its command.")
+    elif given.resume:
+        start_from(config, given.model_path, "opt_state", flags)
     name = file.stem if file else given.adv_cfg_path.removeprefix("config.")
-    return Translation(config, place(f"saved_models/{name}"), flags.warnings)
+    return Translation(config, place(f"saved_models/{name}"), flags.warnings, only_evaluates)
 
 
-def _check(given: Namespace, flags: Flags) -> None:
-    if given.mode != "train":
-        flags.error(f"--mode {given.mode} is not supported. Run: {_OTHER_MODES[given.mode]}")
+def _only_evaluates(given: Namespace, arguments: list[str], flags: Flags) -> bool:
+    """The evaluation programs have no --resume, and none of the flags of training."""
+    trains = given.mode == "train" or given.resume or any(word.startswith(_OF_TRAINING) for word in arguments)
+    evaluates = given.mode == "val" or (given.model_path is not None and not trains)
+    if given.mode == "test":
+        flags.error("--mode test is not supported. Run: samestep predict RUN DATA/test submission=true --out DIR")
+    if evaluates and given.model_path is None:
+        flags.error("--mode val needs --model_path. For a run of samestep, there is also: samestep eval RUN")
     if given.resume and given.model_path is None:
         flags.error("--resume needs --model_path. To resume a run of samestep, repeat its command without either.")
-    if given.model_path is not None and not given.resume:
-        flags.warn("--model_path has no effect: the script reads it only with --resume.")
+    if given.model_path is not None and not (given.resume or evaluates):
+        flags.warn("--model_path has no effect: in training, the script reads it only with --resume.")
+    return evaluates
 
 
 def _check_data(folder: Path, version: str, flags: Flags) -> None:
@@ -103,7 +110,9 @@ def _check_data(folder: Path, version: str, flags: Flags) -> None:
         flags.error(f"--adv_cfg_path is for Argoverse {version[-1]}, but {folder} holds Argoverse {other}.")
 
 
-def _schedule(settings: dict[str, Any], epochs: int, scale: float, flags: Flags) -> tuple[float, dict[str, Any]]:
+def _schedule(
+    settings: dict[str, Any], epochs: int, scale: float, flags: Flags, *, warns: bool
+) -> tuple[float, dict[str, Any]]:
     """The peak rate before scaling, and the schedule. As in the script, its epochs do not follow the run's length."""
     kind, peak = settings["scheduler"], settings["init_lr"]
     schedule: dict[str, Any] = {"name": "constant"}
@@ -128,6 +137,6 @@ def _schedule(settings: dict[str, Any], epochs: int, scale: float, flags: Flags)
             warmup = settings["T_warmup"]
             schedule |= {"period": f"{length - warmup} epochs", "min_lr": floor}
             schedule |= {"warmup": f"{warmup} epochs", "warmup_start_lr": floor}
-    if epochs < length:
+    if warns and epochs < length:
         flags.warn(f"The run ends after epoch {epochs}, before its rate has come down at epoch {length}.")
     return peak, schedule

@@ -1,6 +1,7 @@
 """Going on from another program's checkpoint. It happens once, at a run's first start."""
 
 import logging
+import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,6 +41,15 @@ def load_imported(state: TrainState, imported: ImportedState, batch_size: int, p
         if entries := imported.optimizers.get(phase):
             _load_optimizer(optimizer, entries, parallelism)
     logger.info("Going on from step %d.", imported.step)
+    for trained in (phase for phase in state.phases if phase.name in imported.rates):
+        # Some programs save the rate of the last step, and some that of the next.
+        theirs, ours = imported.rates[trained.name], [trained.schedule(max(imported.step - n, 0))[0] for n in (0, 1)]
+        if not any(math.isclose(theirs, rate, rel_tol=0.02) for rate in ours):
+            logger.warning(
+                "The checkpoint's rate for '%s' was %.4g, and this run's schedule goes on at %.4g. If that is not "
+                "meant, give the rate, the schedule and the batch size that it was trained with.",
+                *(trained.name, theirs, ours[0]),
+            )
 
 
 def _load_optimizer(optimizer: Optimizer, entries: dict[str, dict[str, Any]], parallelism: Parallelism) -> None:

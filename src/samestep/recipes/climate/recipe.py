@@ -15,7 +15,7 @@ from samestep.recipes.climate.mlperf_settings import Submission
 from samestep.recipes.climate.network import DeepCam
 from samestep.recipes.climate.stats import read_range
 from samestep.recipes.climate.task import ClimateSegmentation
-from samestep.recipes.climate.upstream import from_upstream
+from samestep.recipes.climate.upstream import DeepCamCheckpoint, from_upstream
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ def build(
     width: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0,
     middle_blocks: Annotated[int, Field(ge=0)] = 16,
     mlperf: Submission | None = _OPEN_SUBMISSION,
+    resume_from: Path | None = None,
+    resume_accumulation: Annotated[int, Field(ge=1)] = 1,
 ) -> samestep.Job:
     """`channels` holds names or numbers, in any order; left out, all 16. `mlperf=None` writes no MLPerf log."""
     started_ms, data = now_ms(), Path(data)
@@ -49,15 +51,18 @@ def build(
         "published_network": (len(chosen), width, middle_blocks) == (len(layout.CHANNELS), 1, 16),
     }
     net = DeepCam(len(chosen), width, middle_blocks)
+    task = ClimateSegmentation(net)
+    hooks = DeepCamCheckpoint(resume_from, task, net, resume_accumulation).hooks() if resume_from else {}
     return samestep.Job(
-        ClimateSegmentation(net),
+        task,
         train,
         val,
         collate,
         metadata={"classes": list(layout.CLASSES), **scaling.as_metadata()},
         observer=None if mlperf is None else MlperfLog(mlperf, facts, started_ms),
         adapt_weights=partial(from_upstream, net),
-        harmless_options=["mlperf"],
+        harmless_options=["mlperf", "resume_from", "resume_accumulation"],
+        **hooks,
     )
 
 

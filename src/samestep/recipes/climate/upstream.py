@@ -1,9 +1,17 @@
-"""Weights under the names that MLPerf's reference gives them."""
+"""Weights and checkpoints under the names that MLPerf's reference gives them."""
 
+import functools
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from samestep.recipes.climate.network import DeepCam
+from samestep.recipes.common.checkpoints import Checkpoint
+
+logger = logging.getLogger(__name__)
 
 _AFFINE = ("pyramid.pooled.scale", "pyramid.pooled.shift")  # C×1×1 there
 
@@ -78,3 +86,22 @@ def from_upstream(net: DeepCam, weights: Mapping[str, Any]) -> dict[str, Any]:
         own = names.get(name)
         converted[f"net.{own}" if own else name] = value.flatten() if own in _AFFINE else value
     return converted
+
+
+class DeepCamCheckpoint(Checkpoint):
+    weights_key = "model"
+    position_key = "step"
+
+    def __init__(self, file: Path, task: nn.Module, net: DeepCam, accumulation: int) -> None:
+        super().__init__(file, task, functools.partial(from_upstream, net))
+        self._accumulation = accumulation
+
+    def steps_done(self, steps_per_epoch: int) -> int:
+        steps = int(self.content["step"]) // self._accumulation  # the file counts micro-batches
+        if (epochs := self.content.get("epoch")) and abs(steps / steps_per_epoch - epochs) > 0.5:
+            logger.warning(
+                "The checkpoint has done %d epoch(s) in %d steps, and an epoch here has %d. The step is kept. For the "
+                "same epochs, give the batch size, the accumulation and the processes that it was trained with.",
+                *(epochs, steps, steps_per_epoch),
+            )
+        return steps

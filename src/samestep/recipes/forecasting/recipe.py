@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 import samestep
+from samestep.kit import allow_numpy_floats
 from samestep.recipes.forecasting.augment import Augmentation
 from samestep.recipes.forecasting.batch import collate
 from samestep.recipes.forecasting.dataset import Scenes
@@ -15,7 +16,7 @@ from samestep.recipes.forecasting.design import DEFAULT_MAX_TOKENS, Design, Netw
 from samestep.recipes.forecasting.fusion import HEADS
 from samestep.recipes.forecasting.source import Source
 from samestep.recipes.forecasting.task import Forecasting
-from samestep.recipes.forecasting.upstream import from_upstream
+from samestep.recipes.forecasting.upstream import SimplCheckpoint, from_upstream
 from samestep.recipes.forecasting.versions import OutputForm
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ def build(
     shift: Annotated[int, Field(ge=0, le=20)] = 0,
     zoom: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0,
     pictures: Annotated[int, Field(ge=0)] = 4,
+    resume_from: Path | None = None,
 ) -> samestep.Job:
     """`output` and `yaw_loss` follow the data set if they are left out. docs/forecasting.md describes each option."""
     source = Source(Path(data), ("train", "val"), maps=maps, use_map=use_map, cache_folder=cache)
@@ -72,12 +74,15 @@ def build(
     task = Forecasting(design, dropout=dropout, yaw_loss=with_yaw, focal_weight=focal_weight, pictures=pictures)
     augmentations = {"train": Augmentation(mirror, reverse, shift, zoom), "val": None}
     sets = {name: Scenes(source, name, design, augmentations[name]) for name in source.splits}
+    allow_numpy_floats()  # for init_from: the script's files may hold some
+    convert = partial(from_upstream, task.net)
     return samestep.Job(
         task,
         sets.get("train"),
         sets.get("val"),
         collate,
         metadata=design.as_metadata(),
-        adapt_weights=partial(from_upstream, task.net),
-        harmless_options=["cache", "pictures"],
+        adapt_weights=convert,
+        harmless_options=["cache", "pictures", "resume_from"],
+        **(SimplCheckpoint(resume_from, task, convert).hooks() if resume_from else {}),
     )

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 import samestep
+from samestep.recipes.common.checkpoints import fresh_optimizer
 from samestep.recipes.common.images import encoded
 from samestep.recipes.forecasting import av1_map, av2_files
 from samestep.recipes.forecasting.batch import Sample, collate, to_device
@@ -51,9 +52,16 @@ def predictor(
     return _Forecasts(task, Reader(version, uses_map, cities), actors, submission, pictures, batch_size)
 
 
-def exports(model: SavedModel) -> Exports:
+def exports(model: SavedModel, layout: Literal["checkpoint"] | None = None) -> Exports:
+    """`checkpoint` is the dict that SIMPL's evaluation and visualiser load from a `.tar` file."""
     task = _task(model)
-    return Exports(to_upstream(task.net) if task.design.network == "simpl" else task.net.state_dict())
+    weights = to_upstream(task.net) if task.design.network == "simpl" else task.net.state_dict()
+    if layout is None:
+        return Exports(weights)
+    if task.design.network != "simpl":
+        raise samestep.InputError(f"layout: SIMPL's programs have no network '{task.design.network}'.")
+    weights = {name: tensor.contiguous() for name, tensor in weights.items()}
+    return Exports({"epoch": 0, "state_dict": weights, "opt_state": fresh_optimizer(len(weights))})
 
 
 def _task(model: SavedModel) -> Forecasting:

@@ -9,6 +9,8 @@ from typing import Any
 import safetensors.torch
 
 import samestep
+from samestep.kit import allow_numpy_floats
+from samestep.recipes.common.checkpoints import Checkpoint
 from samestep.recipes.forecasting.design import Design
 from samestep.recipes.forecasting.network import Simpl
 from samestep.recipes.forecasting.task import Forecasting
@@ -74,8 +76,16 @@ def from_upstream(net: Simpl, weights: Mapping[str, Any]) -> dict[str, Any]:
     return {names.get(name, name): value for name, value in weights.items()}
 
 
+class SimplCheckpoint(Checkpoint):
+    optimizer_key = "opt_state"
+
+    def steps_done(self, steps_per_epoch: int) -> int:
+        return (int(self.content["epoch"]) + 1) * steps_per_epoch  # it counts from 0
+
+
 def import_weights(file: Path, output: OutputForm | None) -> Forecasting:
     """The shapes tell the data set, and raw points from a curve. A curve is a Bézier unless `output` says otherwise."""
+    allow_numpy_floats()
     weights = samestep.load_weights(file)
     try:
         channels = weights["actor_net.groups.0.0.conv1.weight"].shape[1]

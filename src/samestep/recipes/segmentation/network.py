@@ -28,6 +28,7 @@ class Head:
     """Whether ASPP has its branch of the global mean."""
     aspp_momentum: float | None = None
     dropout: tuple[float, float] = (0.5, 0.1)
+    aspp_eps: float | None = None
 
 
 def drop_path(x: Tensor, keep: float) -> Tensor:
@@ -84,7 +85,7 @@ class Cell(nn.Module):
 class Aspp(nn.Module):
     def __init__(self, layers: Layers, inputs: int, width: int, head: Head) -> None:
         super().__init__()
-        layers = replace(layers, momentum=head.aspp_momentum or layers.momentum)
+        layers = replace(layers, momentum=head.aspp_momentum or layers.momentum, eps=head.aspp_eps or layers.eps)
         convs = [conv(inputs, width, 1), *(conv(inputs, width, 3, dilation=d) for d in head.dilations)]
         self.branches = nn.ModuleList(map(layers.activated, convs))
         self.pooled = layers.activated(conv(inputs, width, 1)) if head.pooling else None

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,6 +15,7 @@ from samestep.recipes.segmentation.layouts import other_validation, recognize
 from samestep.recipes.segmentation.network import AutoDeepLab, Head, Widths
 from samestep.recipes.segmentation.samples import Augmentation, TrainingSet, ValidationSet, collate
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
+from samestep.recipes.segmentation.upstream import AutoDeepLabCheckpoint, from_upstream
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +70,8 @@ def build(
     eval_flip: bool = True,
     eval_crop: bool = False,
     overlays: Annotated[int, Field(ge=0)] = 4,
+    aspp_bn_eps: Positive | None = None,
+    resume_from: Path | None = None,
 ) -> samestep.Job:
     """docs/segmentation.md describes each option."""
     options = dict(locals())  # `make_network` takes its own from these, as it does from a saved run's
@@ -91,14 +95,21 @@ def build(
     scoring = Scoring(layout.classes, {*layout.unscored, *scored.unscored}, eval_scales, eval_flip, pictured)
     task = Segment(make_network(options, architecture, len(layout.classes)), objective, scoring, freeze_bn=freeze_bn)
     metadata = {"classes": list(layout.classes), "network_path": architecture.path, "genotype": architecture.genotype}
-    return samestep.Job(task, train, val, collate, metadata=metadata, harmless_options=["overlays"])
+    hooks: dict[str, Any] = {"adapt_weights": partial(from_upstream, task.net)} if variant == "upstream" else {}
+    if resume_from is not None:
+        if variant != "upstream":
+            raise samestep.InputError("only the upstream variant has such checkpoints.", key="options.resume_from")
+        hooks |= AutoDeepLabCheckpoint(resume_from, task, task.net).hooks()
+    harmless = ["overlays", "resume_from"]
+    return samestep.Job(task, train, val, collate, metadata=metadata, harmless_options=harmless, **hooks)
 
 
 def make_network(options: Mapping[str, Any], architecture: Architecture, num_classes: int) -> AutoDeepLab:
     layers = choose_layers(*(options[key] for key in ("variant", "abn", "affine", "bn_momentum")))
     filters = FILTERS.get(options["size"], options["size"])
     parts = (options[f"{part}_width"] for part in ("stem", "aspp", "skip", "decoder"))
-    head = Head(*(options[key] for key in ("aspp_dilations", "aspp_pooling", "aspp_bn_momentum", "dropout")))
+    keys = ("aspp_dilations", "aspp_pooling", "aspp_bn_momentum", "dropout", "aspp_bn_eps")
+    head = Head(*map(options.get, keys))  # type: ignore[arg-type]
     return AutoDeepLab(architecture, layers, Widths(filters, options["block_multiplier"], *parts), num_classes, head)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -10,11 +10,13 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
+import samestep
 from samestep.recipes.common.images import encoded, list_images, open_rgb
 from samestep.recipes.segmentation.architecture import choose_architecture
 from samestep.recipes.segmentation.overlays import PALETTE, tinted
 from samestep.recipes.segmentation.recipe import Positive, make_network
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
+from samestep.recipes.segmentation.upstream import to_upstream
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 
 
@@ -68,11 +70,17 @@ def predictor(
     return Masks(_restore(model, scales, flip), model.device, overlays)
 
 
-def exports(model: SavedModel) -> Exports:
+def exports(model: SavedModel, layout: Literal["upstream", "checkpoint"] | None = None) -> Exports:
+    """Upstream's distributed evaluation loads the bare weights, and its other one a `checkpoint` round them."""
     net = _restore(model).net
 
     def traceable() -> Traceable:
         example = torch.zeros(2, 3, 129, 161, device=model.device)
         return Traceable(net, {"images": example}, {"images": {0: "batch", 2: "height", 3: "width"}}, ["logits"])
 
-    return Exports(net.state_dict(), traceable)
+    if layout is not None and model.options["variant"] != "upstream":
+        raise samestep.InputError("layout: upstream's programs do not have the official variant.")
+    weights: dict[str, Any] = net.state_dict() if layout is None else to_upstream(net)
+    if layout == "checkpoint":
+        weights = {"epoch": 0, "state_dict": {f"module.{name}": value for name, value in weights.items()}}
+    return Exports(weights, traceable)
