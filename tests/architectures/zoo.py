@@ -108,7 +108,7 @@ def from_timm(name, size=64, **settings):
     return build
 
 
-def from_torchvision(name, sample=functools.partial(picture, size=64), **settings):
+def from_torchvision(name, sample=lambda number: picture(number, 64), **settings):
     def build():
         import torchvision
 

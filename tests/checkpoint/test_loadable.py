@@ -102,7 +102,13 @@ def loss_from(task, state, folder, **settings):
 
 @pytest.mark.parametrize(
     "spelling",
-    ["_orig_mod.module.net.", "module._orig_mod.net.", "net._orig_mod.", "net._checkpoint_wrapped_module.", "net.module."],
+    [
+        "_orig_mod.module.net.",
+        "module._orig_mod.net.",
+        "net._orig_mod.",
+        "net._checkpoint_wrapped_module.",
+        "net.module.",
+    ],
 )
 def test_keys_of_a_compiled_or_wrapped_network_load(spelling, tmp_path):
     source = Fit().requires_grad_(False)

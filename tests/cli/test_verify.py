@@ -60,3 +60,9 @@ def test_a_task_that_cannot_be_built_is_bad_input(new_run, tmp_path):
 def test_it_compares_with_a_plain_loop(task, status, said, new_run, tmp_path):
     run = new_run({"recipe": f"{TASKS}/not_plain.py:build", "options": {"task": task}, "batch_size": 4})
     assert Command(["verify", run.config], tmp_path).expect(status, said).output.count("the same bits") == 3
+
+
+@pytest.mark.slow
+def test_a_loss_over_the_whole_batch_has_a_plain_equivalent(new_run, tmp_path):
+    run = new_run({"recipe": f"{TASKS}/contrastive.py:build", "options": {"noisy": True}, "batch_size": 6})
+    Command(["verify", run.config], tmp_path).expect(0, "Against a plain loop: the same")

@@ -67,9 +67,12 @@ def test_the_decision_is_made_once(tmp_path):
 
 def test_a_recomputed_pass_draws_the_same_masks(tmp_path):
     recomputed = train(convolutional.build("dropout").task, tmp_path / "a", activation_checkpointing=["net.*"])
-    torch.testing.assert_close(recomputed.weights(), train(convolutional.build("dropout").task, tmp_path / "b").weights())
+    torch.testing.assert_close(
+        recomputed.weights(), train(convolutional.build("dropout").task, tmp_path / "b").weights()
+    )
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("when", ["after", "between steps", "after a failure"])
 def test_the_task_is_handed_back_as_it_was_built(when, tmp_path):
     task = Deep(lambda task, y: 1 / (when != "after a failure" or task.step < 2), nn.Dropout(0.1))

@@ -1,6 +1,5 @@
 """Code that is right in a plain loop gives that loop's result here, or a warning that names its cause."""
 
-import logging
 import math
 import random
 
@@ -160,7 +159,9 @@ class TwoPhases(Fit):
 
 @pytest.mark.parametrize("size", [64, 7, 1])
 def test_the_validation_loss_of_weighted_phases_is_that_of_one_batch(size):
-    found = samestep.Trainer(samestep.Job(TwoPhases(), val=DATA), {"eval": {"batch_size": size}, "workers": 0}).evaluate()
+    found = samestep.Trainer(
+        samestep.Job(TwoPhases(), val=DATA), {"eval": {"batch_size": size}, "workers": 0}
+    ).evaluate()
     assert found["loss"] == pytest.approx((TwoPhases().masked(DATA)["loss"] + TwoPhases().loss(DATA)).item())
 
 
@@ -172,26 +173,21 @@ def test_a_run_whose_only_phase_never_updates_fails(tmp_path):
     assert Run(tmp_path).summary()["status"] == "failed"
 
 
-@pytest.fixture
-def warnings_said(caplog):
-    logging.getLogger("samestep").addHandler(caplog.handler)
-    return lambda: " ".join(record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
-
-
 @pytest.mark.parametrize(("rate", "is_lost"), [(1e-5, True), (1e-2, False)])
-def test_updates_that_bfloat16_loses_are_named(rate, is_lost, tmp_path, warnings_said):
+def test_updates_that_bfloat16_loses_are_named(rate, is_lost, tmp_path, capsys):
     job = samestep.Job(Fit().bfloat16(), DATA.bfloat16())
     samestep.Trainer(job, {"steps": 2, "workers": 0, "optimizer": {"lr": rate}}, tmp_path).fit()
-    assert ("bfloat16 weights in net.0.weight" in warnings_said()) == is_lost
+    assert ("bfloat16 weights in net.0.weight" in capsys.readouterr().err) == is_lost
 
 
 @pytest.mark.parametrize("is_on", [False, True])
-def test_dropout_that_is_off_in_a_frozen_part_is_named(is_on, tmp_path, warnings_said):
+def test_dropout_that_is_off_in_a_frozen_part_is_named(is_on, tmp_path, capsys):
     task = Fit()
     task.net[0] = nn.Sequential(task.net[0], nn.Dropout()).requires_grad_(False).train(is_on)
     task.teacher = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).requires_grad_(False).eval()
     train(tmp_path, task, steps=1)
-    assert ("Dropout is off in net.0.1:" in warnings_said()) != is_on and "teacher" not in warnings_said()
+    said = capsys.readouterr().err
+    assert ("Dropout is off in net.0.1:" in said) != is_on and "teacher" not in said
 
 
 @pytest.mark.parametrize(

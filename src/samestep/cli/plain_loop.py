@@ -5,6 +5,7 @@ it does in any loop.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +13,11 @@ from torch import Tensor, nn
 
 from samestep.data.batches import detached
 from samestep.data.source import MicroBatch
+from samestep.engine import joining
 from samestep.engine.run import Run
 from samestep.engine.side_results import join_records
 from samestep.engine.state import TrainState
-from samestep.task import LossResult, Phase, compute_loss, is_active
+from samestep.task import LossResult, Phase, compute_loss, is_active, loss_arguments
 
 RATE, CLIP_NORM = 0.01, 1.0
 
@@ -43,36 +45,51 @@ class PlainLoop:
                 state.advance(sum(len(micro.indices) for micro in micro_batches))
 
     def _train_phase(self, phase: Phase, own: list[nn.Parameter], micro_batches: list[MicroBatch], step: int) -> None:
-        trained = [parameter for parameter in own if parameter.requires_grad and step % phase.every == 0]
-        first, latest = [buffer.clone() for buffer in self._statistics], []
+        updates, first = step % phase.every == 0, [buffer.clone() for buffer in self._statistics]
+        trained = [parameter for parameter in own if parameter.requires_grad and updates]
         results, weights, gradients = [], [], dict[nn.Parameter, Tensor]()
-        for micro in micro_batches:
-            self._task.zero_grad()
-            self._set_statistics(first)
-            before = self._other_buffers()
-            self._run.seed(step, micro.position, "phase", phase.name)
-            results.append(result := compute_loss(phase, micro.batch, micro.outputs))
-            micro.outputs |= detached(result.outputs or {})
-            weights.append(weight := float(len(micro.indices) if result.weight is None else result.weight))
+        for result, samples in self._losses(phase, micro_batches, step):
+            results.append(result)
+            weights.append(weight := float(samples if result.weight is None else result.weight))
             if weight and trained and result.loss.requires_grad:
                 result.loss.backward()
                 for parameter in trained:
                     if parameter.grad is not None:
                         gradients[parameter] = gradients.get(parameter, 0) + weight * parameter.grad.to_dense()
-            latest.append([buffer.clone() for buffer in self._statistics])
-            if micro.position > 0:
-                self.chained_buffers |= {name for name, _ in self._other_buffers() - before}
+            self._task.zero_grad()
 
-        self._task.zero_grad()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient / sum(weights)
         norm = nn.utils.clip_grad_norm_(list(gradients), CLIP_NORM)
         losses = [result.loss for result, weight in zip(results, weights, strict=True) if weight]
         is_sound = bool(losses) and all(value.isfinite() for value in (norm, *losses))
-        counts = is_sound and (step % phase.every == 0 or any(result.outputs for result in results))
-        self._set_statistics([_combined(each) for each in zip(*latest, strict=True)] if counts else first)
-        if is_sound and step % phase.every == 0:
+        if not (is_sound and (updates or any(result.outputs for result in results))):
+            self._set_statistics(first)
+        if is_sound and updates:
             self._update(phase, list(gradients), results, step)
+        self._task.zero_grad()
+
+    def _losses(self, phase: Phase, micro_batches: list[MicroBatch], step: int) -> Iterator[tuple[LossResult, int]]:
+        """Each with its number of samples."""
+        first, latest, encodings = [buffer.clone() for buffer in self._statistics], [], []
+        for micro in micro_batches:
+            self._set_statistics(first)
+            before = self._other_buffers()
+            self._run.seed(step, micro.position, "phase", phase.name)
+            if phase.encode is None:
+                yield (result := compute_loss(phase, micro.batch, micro.outputs)), len(micro.indices)
+                micro.outputs |= detached(result.outputs or {})
+            else:
+                encoded = phase.encode(*loss_arguments(phase, micro.batch, micro.outputs))
+                encodings.append(joining.as_encoding(encoded, phase.name))
+            latest.append([buffer.clone() for buffer in self._statistics])
+            if micro.position > 0:
+                self.chained_buffers |= {name for name, _ in self._other_buffers() - before}
+        self._set_statistics([_combined(each) for each in zip(*latest, strict=True)])
+        if encodings:
+            self._run.seed(step, "whole batch", phase.name)
+            joined = joining.join(encodings, phase.name, self._run.world.device)
+            yield LossResult(phase.loss(joining.as_returned(joined)), phase.name), 1
 
     @torch.no_grad()
     def _update(self, phase: Phase, parameters: list[nn.Parameter], results: list[LossResult], step: int) -> None:

@@ -105,7 +105,7 @@ class _FirstPass:
     def __init__(self, module: nn.Module, inner: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._inner, self._is_second = inner, False
         self._buffers = [(m, n, _copy(b)) for m in module.modules() for n, b in m._buffers.items()]
-        self._attributes = [(m, Attributes(m)) for m in dict.fromkeys(m for m, _, _ in self._buffers)]
+        self._attributes = [(m, Attributes(m)) for m in (module.modules() if self._buffers else ())]
         self._arguments = {key: _unshared(v) for key, v in chain(enumerate(args), kwargs.items()) if _may_grow(v)}
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
