@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import socket
 import sys
@@ -35,6 +36,7 @@ class RankInfo:
     supervised: bool = False  # our own launcher is watching, and reports a rank's death itself
     launcher: str = "none"
     launcher_pid: int | None = None  # of one that would leave its ranks running if it were killed
+    warning: str = ""  # why it is doubtful that this process is meant to be alone
 
     @property
     def launch_id(self) -> str:
@@ -59,7 +61,8 @@ class _StopRequest:
                 raise KeyboardInterrupt  # someone's program or notebook, which may want to go on
             if self._interrupts > 1:
                 with contextlib.suppress(OSError):
-                    os.write(2, b"\nEnded at once by a second interrupt. The last checkpoint is whole.\n")
+                    if select.select([], [2], [], 1)[1]:
+                        os.write(2, b"\nEnded at once by a second interrupt. The last checkpoint is whole.\n")
                 os._exit(FAILED)  # children die with their parent
 
     def install(self) -> None:

@@ -7,29 +7,38 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
+
+from samestep.fileio.streams import guarded_output
 
 _PLAIN_LINE_SECONDS = 1.0
 _MOST_ROWS = 24
 
 
-def _print(text: str, stream: TextIO) -> None:
-    # A closed pipe or terminal must not end a run.
-    with contextlib.suppress(OSError, ValueError):
-        encoding = stream.encoding or "utf-8"
+def _print(text: str, to: str) -> None:
+    with guarded_output(), contextlib.suppress(OSError, ValueError):  # the user's own stream may be closed
+        stream = getattr(sys, to)
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
+def _is_terminal(stream: Any) -> bool:
+    try:
+        return bool(stream.isatty())
+    except (AttributeError, ValueError):
+        return False
+
+
 def print_error(text: str) -> None:
-    _print(f"Error: {text}", sys.stderr)
+    _print(f"Error: {text}", "stderr")
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            _print(f"Warning: {record.getMessage()}", sys.stderr)
+            _print(f"Warning: {record.getMessage()}", "stderr")
         else:
-            _print(record.getMessage(), sys.stdout)
+            _print(record.getMessage(), "stdout")
 
 
 def show_messages(on_this_process: bool) -> None:
@@ -76,7 +85,7 @@ class Display:
         self._logger = logging.getLogger("samestep")
 
     def open(self) -> None:
-        if not (sys.stdout.isatty() or "ipykernel" in sys.modules) or not self._logger.isEnabledFor(logging.INFO):
+        if not (_is_terminal(sys.stdout) or "ipykernel" in sys.modules) or not self._logger.isEnabledFor(logging.INFO):
             return
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -87,7 +96,7 @@ class Display:
             TextColumn("{task.fields[tail]}"),
         )
         # No refresh thread: it could hold the console's lock while loader workers are forked.
-        self._bar = Progress(*columns, auto_refresh=False, redirect_stderr=sys.stderr.isatty())
+        self._bar = Progress(*columns, auto_refresh=False, redirect_stderr=_is_terminal(sys.stderr))
         self._bar.add_task("", tail="")
         self._bar.start()
 

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from samestep.errors import BAD_INPUT, FAILED, abridge
+from samestep.fileio.streams import write_error
 from samestep.processes import RankInfo
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ _MOST_HEARTBEATS_A_SECOND = 128
 _STORE_PATIENCE_SECONDS = 5.0
 # Loading a large file can hold Python's lock, and with it the heartbeat.
 _LEAST_SILENCE_WHILE_EXCUSED = 600.0
+_LONGEST_REPORT_SECONDS = 60.0
 _SHOWN_FRAMES = 6
 _VERDICT = "verdict"
 
@@ -64,8 +66,7 @@ def report_death(store: dist.Store | None, rank: int, exit_code: int) -> str | N
 
 def _tell(verdict: str, is_news: bool) -> str:
     if is_news:
-        with contextlib.suppress(OSError):
-            os.write(2, f"\nError: {verdict}\n".encode())  # the stuck thread may hold the lock of sys.stderr
+        write_error(f"\nError: {verdict}\n")
     return verdict
 
 
@@ -232,8 +233,10 @@ class Watchdog:
     def _end_process(self, verdict: str) -> None:
         try:
             verdict = _tell(*self._claim(verdict))
-            if self.on_verdict is not None:
-                self.on_verdict(verdict)
+            if self.on_verdict is not None:  # it writes to the disk, which may be what hangs
+                thread = threading.Thread(target=self.on_verdict, args=(verdict,), daemon=True)
+                thread.start()
+                thread.join(min(max(self._timeout, _STORE_PATIENCE_SECONDS), _LONGEST_REPORT_SECONDS))
         finally:
             os._exit(FAILED)
 
