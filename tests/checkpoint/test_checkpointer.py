@@ -1,5 +1,7 @@
 """Saving, pruning and rewinding a folder, read back by the safetensors library."""
 
+import functools
+import io
 import os
 import threading
 
@@ -12,26 +14,27 @@ from samestep import RunError
 from samestep.checkpoint import store
 from samestep.checkpoint.checkpointer import Checkpointer
 from samestep.checkpoint.encoding import encode
+from samestep.checkpoint.ownership import Ownership
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.storage import Storage
 from thread_world import one_process
 
 
 class Saver:
-    """A checkpointer, and its log. A save begins to write only while `may_write` is set."""
+    """A checkpointer, its log and its lock. A save begins to write only while `may_write` is set."""
 
     def __init__(self, path, keep=2, is_writer=True):
         self.world, self.events, self.may_write = one_process(), [], threading.Event()
         self.may_write.set()
         found, damaged = (folder := RunFolder(path)).checkpoints.newest()
-        storage = Storage(folder, is_writer=is_writer, checkpoint=found, damaged=damaged)
+        storage = Storage(folder, Ownership(folder, self) if is_writer else None, checkpoint=found, damaged=damaged)
         self.checkpointer = Checkpointer(storage, keep, {}, self, self.world)
 
     def event(self, kind, step, **details):
         self.events.append((kind, step))
 
-    def flush(self):
-        assert self.may_write.wait(60)
+    def is_held(self):
+        return self.may_write.wait(60)
 
     def save(self, step, weight=None, keep_forever=False, in_background=False):
         weight = torch.tensor(float(step)) if weight is None else weight
@@ -40,6 +43,12 @@ class Saver:
 
     def save_best(self, value):
         self.checkpointer.save_weights(store.BEST, encode({"weight": torch.tensor(value)}), in_background=True)
+
+
+def count_call(calls, function, *arguments, **keywords):
+    result = function(*arguments, **keywords)
+    calls += result if function.__name__ == "listdir" else [function]
+    return result
 
 
 def weight_in(folder, name="model"):
@@ -121,3 +130,41 @@ def test_only_the_writer_touches_the_folder(tmp_path):
     saver.save_best(1.0)
     saver.save(1)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"the writer's"] and not saver.events
+
+
+@pytest.mark.parametrize("kept", [{"keep": 10**6}, {"keep": 1, "keep_forever": True}])
+def test_a_save_does_as_much_however_many_checkpoints_are_kept(kept, tmp_path, monkeypatch):
+    saver, calls, counts = Saver(tmp_path, kept["keep"]), [], []
+    for module, name in ((os, "stat"), (os, "listdir"), (os, "scandir"), (os, "open"), (io, "open")):
+        monkeypatch.setattr(module, name, functools.partial(count_call, calls, getattr(module, name)))
+    for step in range(1, 40):
+        calls.clear()
+        saver.save(step, keep_forever=kept.get("keep_forever", False))
+        counts.append(len(calls))
+    assert len(Run(tmp_path).checkpoints()) == 39 and len(set(counts[2:])) == 1
+
+
+def test_what_nfs_leaves_of_an_open_file_is_cleared_later_and_a_stranger_s_file_stays(tmp_path):
+    saver, root = Saver(tmp_path, keep=1), tmp_path / "checkpoints"
+    for step, name in ((1, ".nfs0001"), (2, "notes.txt")):
+        saver.save(step)
+        (Run(tmp_path).checkpoints()[-1] / name).touch()
+    saver.save(3)
+    next(root.glob("*/.nfs0001")).unlink()
+    saver.save(4)
+    assert [[path.name for path in folder.iterdir()] for folder in root.glob("left-*")] == [["notes.txt"]]
+
+
+def test_on_sagemaker_a_checkpoint_stays_until_a_newer_one_has_arrived(tmp_path):
+    def mark(step, state):
+        for path in list((tmp_path / "checkpoints" / f"step-{step:08d}").glob("*[ns]")):
+            path.with_name(f"{path.name}.sagemaker-{state}").touch()
+
+    saver = Saver(tmp_path, keep=1)
+    for step, state in ((1, "uploaded"), (2, "uploading"), (3, "uploading"), (4, "uploading")):
+        saver.save(step)
+        mark(step, state)
+    assert Run(tmp_path).saved_steps() == [1, 2, 4]
+    mark(4, "uploaded")
+    saver.save(5)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["step-00000004", "step-00000005"]

@@ -9,15 +9,17 @@ from hypothesis import strategies as st
 
 from harness import Run, lines
 from samestep import RunError
-from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.storage import open_storage
 from samestep.logs.run_log import RunLog, write_failure_summary
 from samestep.logs.settings import LogSettings
 from thread_world import one_process
 
 
+@contextlib.contextmanager
 def open_log(path, observer=None, world=None, is_writer=True, **settings):
-    log = RunLog(RunFolder(path), LogSettings(**settings), observer, world or one_process(), is_writer=is_writer)
-    return contextlib.closing(log)
+    world = world or one_process()
+    with open_storage(str(path), None, 60, one_process(), to_write=is_writer, on_every_host=True) as storage:
+        yield RunLog(storage.folder, LogSettings(**settings), observer, world, storage.ownership)
 
 
 def write_steps(log, steps):
@@ -36,8 +38,10 @@ def write_steps(log, steps):
 def test_after_a_kill_and_a_resume_no_line_is_missing_or_repeated(tmp_path_factory, saved, lost, torn):
     whole, broken = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("broken")
     with open_log(whole) as log:
+        log.rewind({}, 0, {}, 0)
         write_steps(log, range(1, 15))
     with open_log(broken) as log:
+        log.rewind({}, 0, {}, 0)
         write_steps(log, range(1, saved + 1))
         offset = log.events_offset()
         log.event("save", saved)
@@ -65,6 +69,7 @@ def test_a_line_is_strict_json_and_the_observer_gets_the_values_themselves(tmp_p
 def test_the_summary_is_written_then_published_then_told_and_a_resume_removes_it(status, event, tmp_path):
     summary, order = {"status": status, "step": 4, "reason": None}, []
     with open_log(tmp_path, lambda news: order.append(news["event"])) as log:
+        log.rewind({}, 0, {}, 0)
         log.end(summary, publish=lambda: order.append(Run(tmp_path).summary()))
     assert order == [summary, "end"] and [line["event"] for line in lines(tmp_path / "events.jsonl")] == [event]
     with open_log(tmp_path) as log:
@@ -80,8 +85,8 @@ def test_an_end_that_could_not_be_published_is_not_told(tmp_path):
 
 
 def test_a_failure_to_write_is_deferred_and_names_the_folder(tmp_path):
-    (tmp_path / "metrics.jsonl").mkdir()
     with open_log(tmp_path, world=(world := one_process())) as log:
+        (tmp_path / "metrics.jsonl").mkdir()
         write_steps(log, [2])
     with pytest.raises(RunError, match=f"write to {tmp_path}"):
         world.raise_failures()

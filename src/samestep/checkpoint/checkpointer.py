@@ -3,26 +3,32 @@
 One process writes. A failure to write is deferred, and raised on all processes at their next all-reduce.
 """
 
+import contextlib
 import dataclasses
+import errno
 import functools
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from samestep.checkpoint import store
 from samestep.checkpoint.background import BackgroundWriter
 from samestep.checkpoint.encoding import Encoded, snapshot
 from samestep.checkpoint.mirror import Mirror
+from samestep.checkpoint.ownership import Ownership
+from samestep.checkpoint.remote import NotOurs
 from samestep.checkpoint.storage import Storage
 from samestep.checkpoint.tensor_file import fetch_remaining, file_chunks
+from samestep.errors import RunError
 from samestep.fileio import files
 from samestep.parallel.world import World
+
+_DELETION_SECONDS = 1.0
 
 
 class Log(Protocol):
     def event(self, kind: str, step: int, /, **details: Any) -> None: ...
-
-    def flush(self) -> None: ...
 
 
 class Checkpointer:
@@ -30,10 +36,32 @@ class Checkpointer:
         self._storage, self._keep, self._metadata, self._log, self._world = storage, keep, metadata, log, world
         self._folder, self.is_writer = storage.folder, storage.is_writer
         self.last: store.Checkpoint | None = None
+        self._has_summary = False
         self._writer = BackgroundWriter(world.hold_failure)
         self._mirror: Mirror | None = None
         if storage.mirror is not None:
-            self._mirror = Mirror(storage.mirror, self._folder.path, keep, self._log_mirror_failure)
+            self._mirror = Mirror(storage.mirror, self._send_to_mirror, self._log_mirror_failure)
+
+    @property
+    def _ownership(self) -> Ownership:
+        assert self._storage.ownership is not None
+        return self._storage.ownership
+
+    def _confirm(self, path: Path) -> None:
+        """Raises unless the run is still at `path`."""
+        self._ownership.confirm()
+        if self._folder.path != path:
+            raise FileNotFoundError(errno.ENOENT, "the run folder is no longer this job's")
+
+    def _send_to_mirror(self, checkpoint: store.Checkpoint) -> None:
+        def check_source() -> None:
+            self._ownership.confirm()
+            if self._ownership.loss is not None:  # the files at its old place are another job's
+                raise RunError(f"{self._ownership.loss}.")
+
+        assert self._storage.mirror is not None
+        is_last = self._has_summary and checkpoint is self.last
+        self._storage.mirror.send(self._folder.path, checkpoint, self._keep, is_last=is_last, check_source=check_source)
 
     def _log_mirror_failure(self, step: int, reason: str) -> None:
         self._log.event("mirror_failure", step, reason=reason)
@@ -44,18 +72,25 @@ class Checkpointer:
             return
         folder, found = self._folder, self._storage.checkpoint
         with self._world.defer_errors(), files.explaining(f"write to {folder.path}"):
+            self._confirm(found.folder.parents[1] if found else folder.path)
             if not has_best:
                 (folder.path / store.BEST).unlink(missing_ok=True)
             elif found is not None and store.BEST in found.manifest["files"]:
                 files.replace_file(folder.path / store.BEST, files.read_chunks(found.folder / store.BEST))
+            self._ownership.hold(store.BEST)
             folder.checkpoints.tidy(found, self._storage.damaged)
             if found is not None:  # tidying may have given it its name
                 self.last = dataclasses.replace(found, folder=folder.checkpoints.path(found.step))
 
     def save_weights(self, name: str, weights: Encoded, *, in_background: bool) -> None:
         def write(parts: dict[str, Encoded], held_seconds: float) -> None:
-            with files.explaining(f"write {self._folder.path / name}"):
+            def attempt() -> None:
                 files.replace_file(self._folder.path / name, file_chunks(parts[name], self._metadata))
+                if name == store.BEST:
+                    self._ownership.hold(name)
+
+            with files.explaining(f"write {self._folder.path / name}"):
+                self._in_own_folder(attempt, parts)
 
         self._write({name: weights}, write, in_background)
 
@@ -76,36 +111,77 @@ class Checkpointer:
             for part in parts.values():
                 fetch_remaining(part)
 
+    def _in_own_folder(self, write: Callable[[], None], parts: dict[str, Encoded]) -> None:
+        self._ownership.restore_files()
+        try:
+            write()
+        except OSError as error:
+            # Parts that come from other processes can be read only once.
+            if error.errno not in (errno.ENOENT, errno.ESTALE) or any(part.is_spread for part in parts.values()):
+                raise
+            time.sleep(_DELETION_SECONDS)  # for whatever is deleting the folder to get to its end
+            self._ownership.restore_files()
+            write()
+
     def _write_checkpoint(self, step: int, keep_forever: bool, parts: dict[str, Encoded], held_seconds: float) -> None:
-        started, checkpoints, best = time.monotonic(), self._folder.checkpoints, self._folder.path / store.BEST
-        with files.explaining(f"save the checkpoint {checkpoints.path(step)}"):
-            self._log.flush()  # a checkpoint must not outlive the lines that lead up to it
+        def write() -> None:
+            path, checkpoints = self._folder.path, self._folder.checkpoints
+            self._ownership.flush_logs()  # a checkpoint must not outlive the lines that lead up to it
             contents: dict[str, files.Chunks] = {
                 name: file_chunks(part, self._metadata if name in (store.MODEL, store.EMA) else None)
                 for name, part in parts.items()
             }
-            if best.is_file():  # a copy and not a link: damage to one checkpoint must not reach the others
-                contents[store.BEST] = files.read_chunks(best)
-            self.last = saved = checkpoints.save(step, contents, keep_forever=keep_forever)
+            if (path / store.BEST).is_file():  # a copy and not a link: damage to one must not reach the others
+                contents[store.BEST] = files.read_chunks(path / store.BEST)
+            self.last = checkpoints.save(step, contents, keep_forever=keep_forever, confirm=lambda: self._confirm(path))
+
+        started, self._has_summary = time.monotonic(), False
+        with files.explaining(f"save the checkpoint {self._folder.checkpoints.path(step)}"):
+            self._in_own_folder(write, parts)
+            saved = self.last
+            assert saved is not None
             self._upload()
             size = sum(entry["bytes"] for entry in saved.manifest["files"].values())
             seconds = {"held_seconds": round(held_seconds, 4), "write_seconds": round(time.monotonic() - started, 4)}
             self._log.event("save", step, bytes=size, **seconds)
-            checkpoints.prune(self._keep)
-        if self._mirror is not None:
-            self._mirror.offer(saved)
+            self._offer_to_mirror()
+            self._prune()
+
+    def _prune(self) -> None:
+        self._ownership.confirm()
+        with contextlib.suppress(FileNotFoundError):  # someone else is deleting too
+            self._folder.checkpoints.prune(self._keep, self._mirror.steps_in_use() if self._mirror else ())
 
     def _upload(self) -> None:
-        if self._storage.remote is not None:
-            self._storage.remote.send(self._folder.path, self.last, self._keep)
+        if self._storage.remote is not None and self._ownership.loss is None:
+            try:
+                self._storage.remote.send(self._folder.path, self.last, self._keep, is_last=self._has_summary)
+            except NotOurs as loss:
+                self._ownership.leave(str(loss))
+
+    def _offer_to_mirror(self) -> None:
+        if self._mirror is not None and self.last is not None and self._ownership.loss is None:
+            self._mirror.offer(self.last)
 
     def publish_results(self) -> None:
         """Once the summary is written."""
+        self._has_summary = True
         if not self._writer.has_failed:  # an upload that has just timed out is not waited for a second time
             with self._world.watchdog.excusing("sending the results"):
                 self._upload()
-        if self._mirror is not None and self.last is not None:
-            self._mirror.offer(self.last)
+        self._offer_to_mirror()
+
+    def lacks_results(self) -> bool:
+        """At the end: whether what has just been written is no longer in the run's folder."""
+        if not self.is_writer or self.last is None:
+            return False
+        with files.explaining(f"write to {self._folder.path}"):
+            self._ownership.restore_files()
+        folder = self._folder
+        saved = (
+            folder.checkpoints.path(self.last.step) / name for name in (store.MANIFEST, *self.last.manifest["files"])
+        )
+        return not all(path.exists() for path in (*saved, folder.path / store.MODEL, folder.summary))
 
     def wait(self) -> None:
         self._writer.wait()
@@ -114,3 +190,6 @@ class Checkpointer:
         if self._mirror is not None:
             with self._world.watchdog.excusing("finishing the mirror"):
                 self._mirror.finish(seconds)
+                if self.last is not None and not self._writer.has_failed:
+                    with contextlib.suppress(OSError, RunError):
+                        self._prune()  # what was spared for the mirror

@@ -14,9 +14,13 @@ _CONFIG_HEADING = "# The settings of this samestep run.\n"
 
 class RunFolder:
     def __init__(self, path: Path, label: str = "") -> None:
-        self.path = path
         self.label = label or str(path)
         """What the user calls it: a URL, if `path` is only the local copy."""
+        self.move_to(path)
+
+    def move_to(self, path: Path) -> None:
+        """From now on, all names lead there. No file is moved."""
+        self.path = path
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
@@ -56,7 +60,8 @@ class RunFolder:
             with self.config.open("rb") as file:
                 if _CONFIG_HEADING.strip().encode() in file.read(200):
                     return True
-        return not self.checkpoints.is_empty()
+        first_event = next(read_records(self.events), {})  # a copy that was cut short may hold nothing else
+        return "samestep" in str(first_event.get("versions")) or not self.checkpoints.is_empty()
 
     def write_config(self, settings: dict[str, Any]) -> None:
         files.replace_file(self.config, [(_CONFIG_HEADING + yaml_text.dump(settings)).encode()])

@@ -11,17 +11,20 @@ from pathlib import Path
 import torch
 
 from samestep.checkpoint import store
-from samestep.checkpoint.lock import FolderLock
+from samestep.checkpoint.lock import FolderLock, SharedWithOwnJob
+from samestep.checkpoint.ownership import Ownership
 from samestep.checkpoint.remote import RemoteFolder
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.errors import InputError, RunError
 from samestep.fileio import files
+from samestep.fileio.json_lines import read_records
 from samestep.fileio.places import is_url
 from samestep.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_BYTES = 32 << 20
+_MIRROR_PATIENCE_SECONDS = 10.0
 
 
 @dataclass
@@ -29,7 +32,8 @@ class Storage:
     """This process's view of it."""
 
     folder: RunFolder
-    is_writer: bool = False
+    ownership: Ownership | None = None
+    """Only a process that writes has one."""
     sees_own_folder: bool = False
     """Rank 0, and the first process of each host whose folder is another."""
     remote: RemoteFolder | None = None
@@ -39,6 +43,10 @@ class Storage:
     source: int | None = None
     """The rank that reads the checkpoint to go on from, if there is one."""
 
+    @property
+    def is_writer(self) -> bool:
+        return self.ownership is not None
+
 
 @contextlib.contextmanager
 def open_storage(
@@ -47,42 +55,46 @@ def open_storage(
     """A collective. Hosts that do not share the folder keep one each if `on_every_host`, so that any may be lost."""
     with contextlib.ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samestep-")) if is_url(out) else out)
-        storage = Storage(RunFolder(path, out), world.is_first and to_write, world.is_first)
+        storage = Storage(RunFolder(path, out), sees_own_folder=world.is_first)
         token = world.broadcast(uuid.uuid4().hex)
         with world.together(), world.watchdog.excusing("opening the run folder"):
             if world.is_first and is_url(out):
                 storage.remote = RemoteFolder(out, timeout_seconds / 2)
                 _fetch_run(storage, storage.remote, stack if to_write else None)
-            if storage.is_writer:
-                _claim(storage.folder, token, stack)
-                storage.mirror = RemoteFolder(mirror, 0) if mirror else None
+            if world.is_first and to_write:
+                _claim(storage, token, stack)
+                patience = min(timeout_seconds / 8, _MIRROR_PATIENCE_SECONDS)
+                storage.mirror = RemoteFolder(mirror, patience, is_mirror=True) if mirror else None
         with world.together():
             is_leader = world.rank_info.local_rank == 0 and not world.is_first
             if is_leader and to_write and not is_url(out) and not FolderLock(path).bears(token):
-                storage.sees_own_folder, storage.is_writer = True, on_every_host
-                try:
+                with contextlib.suppress(SharedWithOwnJob):  # with a host that was quicker
                     if on_every_host:
-                        _claim(storage.folder, token, stack)
-                except InputError:
-                    if not FolderLock(path).bears(token):
-                        raise
-                    storage.sees_own_folder = storage.is_writer = False  # shared with a host that was quicker
+                        _claim(storage, token, stack)
+                    storage.sees_own_folder = True
         yield storage
 
 
-def _claim(folder: RunFolder, token: str, stack: contextlib.ExitStack) -> None:
-    lock = FolderLock(folder.path)
-    stack.callback(lock.release)
+def _claim(storage: Storage, token: str, stack: contextlib.ExitStack) -> None:
+    folder = storage.folder
+    ownership = Ownership(folder, lock := FolderLock(folder.path))
+    stack.callback(ownership.release)
     folder.create()
     with files.explaining(f"write to {folder.path}"):
         lock.acquire(token)
+    storage.ownership = ownership
 
 
 def _fetch_run(storage: Storage, remote: RemoteFolder, stack: contextlib.ExitStack | None) -> None:
     folder = storage.folder
+
+    def leave(loss: str) -> None:
+        if storage.ownership is not None:  # else the first save finds out
+            storage.ownership.leave(loss)
+
     try:
         if stack is not None:
-            stack.enter_context(remote.leased())
+            stack.enter_context(remote.leased(leave))
         names = remote.names()
     except RunError as error:
         raise InputError(f"{error}\nCheck that the bucket exists, and the credentials.") from None
@@ -94,8 +106,11 @@ def _fetch_run(storage: Storage, remote: RemoteFolder, stack: contextlib.ExitSta
         remote.fetch_files([store.MODEL], folder.path)
 
 
-def find_checkpoint(storage: Storage, world: World) -> None:
-    """A collective: all agree on the newest whole checkpoint that any host has, and writers that lack it get it."""
+def find_checkpoint(storage: Storage, world: World, *, is_synced: bool = False) -> None:
+    """A collective: all agree on the newest whole checkpoint that any host has, and writers that lack it get it.
+
+    `is_synced` says that the platform copies the folder file by file, and may be cut off at any point.
+    """
     folder = storage.folder
     with world.together(), world.watchdog.excusing("checking the checkpoints"):
         if storage.sees_own_folder:
@@ -107,7 +122,7 @@ def find_checkpoint(storage: Storage, world: World) -> None:
     views = world.gather((own, storage.is_writer))
     offers = [(offer[0], -rank) for rank, (offer, _) in enumerate(views) if offer is not None]
     with world.together():
-        if not offers and storage.sees_own_folder:
+        if not offers and storage.sees_own_folder and not (is_synced and _warn_if_none_arrived(storage)):
             _refuse_to_start_again(storage)
     for path, problem in storage.damaged.items():
         logger.warning("Passing over the damaged checkpoint %s/checkpoints/%s: %s.", folder.label, path.name, problem)
@@ -127,6 +142,18 @@ def _fetch_mirror(storage: Storage, mirror: RemoteFolder) -> None:
             logger.info("Restored the run from its mirror %s.", mirror.url)
     except RunError as error:
         logger.warning("Going on without what the mirror may hold. %s", error)
+
+
+def _warn_if_none_arrived(storage: Storage) -> bool:
+    folder = storage.folder
+    if not storage.damaged and folder.last_saved_step() is None:
+        return False
+    if folder.is_finished() or any(event.get("resumed") for event in read_records(folder.events, b'"start"')):
+        return False  # one had arrived
+    if not all(problem.endswith(store.MISSING) for problem in storage.damaged.values()):
+        return False
+    logger.warning("No checkpoint had been uploaded whole when the job was interrupted, so the run starts again.")
+    return True
 
 
 def _refuse_to_start_again(storage: Storage) -> None:

@@ -1,10 +1,11 @@
 """The folder of checkpoints: write, flush, publish, and only then prune."""
 
+import bisect
 import contextlib
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,13 @@ STATE, MODEL, OPTIMIZERS, EMA, BEST = PARTS = tuple(
 )
 _NEEDED = {STATE, MODEL, OPTIMIZERS}
 _NAME = re.compile(r"step-(\d{8,})(\.partial|\.old)?")
+# SageMaker puts these beside a file that it is copying to S3, and one that it has copied.
+_UPLOADING, _UPLOADED = ".sagemaker-uploading", ".sagemaker-uploaded"
+_LEFT = "left-from-"
+
+
+MISSING = " is missing"
+"""How the account of a damaged checkpoint ends, if it only lacks a file."""
 
 
 class Damaged(Exception):
@@ -80,13 +88,16 @@ def verify(folder: Path, step: int) -> Checkpoint:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
     except OSError as error:
         name = Path(error.filename).name if error.filename else "a file"
-        raise Damaged(f"{name} is missing" if isinstance(error, FileNotFoundError) else f"{name}: {error}") from None
+        raise Damaged(name + MISSING if isinstance(error, FileNotFoundError) else f"{name}: {error}") from None
     return Checkpoint(folder, manifest)
 
 
 class CheckpointStore:
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._prunable: list[int] | None = None
+        """Oldest first. Listed once, so that a save costs the same however many checkpoints are kept."""
+        self._leftovers: list[Path] = []
 
     def path(self, step: int, suffix: str = "") -> Path:
         return self.root / f"step-{step:08d}{suffix}"
@@ -117,20 +128,32 @@ class CheckpointStore:
         for folder in filter(Path.exists, damaged):
             names = (folder.with_name(f"damaged-{folder.name}{f'-{n}' if n else ''}") for n in range(10**6))
             files.rename(folder, next(name for name in names if not name.exists()))
+        self._leftovers = list(self.root.glob(f"{_LEFT}step-*"))
         for _, folder in self._folders(".old"):
-            _delete(folder)
+            self._delete(folder)
         if resumed is not None and resumed.folder.suffix:
             self._publish(resumed.step)
         for _, folder in self._folders(".partial"):
-            _delete(folder)
+            self._delete(folder)
+        self._clear_leftovers()
 
     def save(
-        self, step: int, parts: Mapping[str, files.Chunks], *, keep_forever: bool, features: Iterable[str] = ()
+        self,
+        step: int,
+        parts: Mapping[str, files.Chunks],
+        *,
+        keep_forever: bool,
+        features: Iterable[str] = (),
+        confirm: Callable[[], None] = lambda: None,
     ) -> Checkpoint:
+        """`confirm` raises an OSError if the folder is no longer ours to change."""
         partial = self.path(step, ".partial")
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            entries = {name: files.write_file(partial / name, chunks) for name, chunks in parts.items()}
+            entries = {}
+            for name, chunks in parts.items():
+                entries[name] = files.write_file(partial / name, chunks)
+                confirm()
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "features": sorted(features),
@@ -142,9 +165,11 @@ class CheckpointStore:
             }
             files.write_file(partial / MANIFEST, [json.dumps(manifest, indent=2).encode() + b"\n"])
             files.flush_folder(partial)
+            confirm()
         except OSError:
             with contextlib.suppress(OSError):
-                _delete(partial)  # give the space back
+                confirm()
+                self._delete(partial)  # give the space back
             raise
         self._publish(step)
         return Checkpoint(self.path(step), manifest)
@@ -154,38 +179,68 @@ class CheckpointStore:
             self._retire(step)
         files.rename(self.path(step, ".partial"), self.path(step))
         files.flush_folder(self.root.parent)
+        if self._prunable is not None and self._prunable[-1:] != [step]:
+            bisect.insort(self._prunable, step)
 
-    def prune(self, keep: int) -> None:
-        for step, folder in self._folders()[keep:]:
-            if not self._is_kept_forever(folder):
-                self._retire(step)
+    def prune(self, keep: int, in_use: Collection[int] = ()) -> None:
+        """Those `in_use` wait for a later call."""
+        if self._prunable is None:
+            self._prunable = [step for step, _ in reversed(self._folders())]
+        if overdue := self._prunable[:-keep]:
+            waiting = {*in_use, *self._needed_by_sagemaker(overdue, self._prunable)}
+            for step in overdue:
+                if step not in waiting and self.path(step).exists() and not self._is_kept_forever(self.path(step)):
+                    self._retire(step)
+            self._prunable[:-keep] = [step for step in overdue if step in waiting]
+        self._clear_leftovers()
+
+    def _needed_by_sagemaker(self, overdue: list[int], steps: list[int]) -> list[int]:
+        """It deletes in S3 what is deleted here. So the newest that has arrived stays, and the next on its way."""
+        if not any(any(self.path(step).glob("*.sagemaker-upload*")) for step in overdue):
+            return []
+        arrived = next((step for step in reversed(steps) if _has_arrived(self.path(step))), -1)
+        on_its_way = (step for step in overdue if step > arrived and any(self.path(step).glob(f"*{_UPLOADING}")))
+        return [arrived, next(on_its_way, -1)]
 
     def _retire(self, step: int) -> None:
         """Renamed first, so that a half-deleted checkpoint is never taken for a damaged one."""
         old = self.path(step, ".old")
-        _delete(old)
+        self._delete(old)
         files.rename(self.path(step), old)
-        _delete(old)
+        self._delete(old)
+
+    def _delete(self, folder: Path) -> None:
+        """Only our own files; what someone else put there stays, in a folder that is then out of our way."""
+        if folder.is_dir() and not _remove_if_ours(folder):
+            self._leftovers.append(folder.replace(folder.with_name(f"{_LEFT}{folder.stem}-{time.time_ns()}")))
+
+    def _clear_leftovers(self) -> None:
+        """NFS keeps a deleted file under a hidden name until it is closed. Other leftovers are not tried again."""
+        leftovers, self._leftovers = self._leftovers, []
+        for folder in leftovers:
+            with contextlib.suppress(OSError):
+                if not _remove_if_ours(folder) and any(folder.glob(".nfs*")):
+                    self._leftovers.append(folder)
 
     @staticmethod
     def _is_kept_forever(folder: Path) -> bool:
-        return (folder / MANIFEST).is_file() and is_kept_forever((folder / MANIFEST).read_bytes())
+        try:
+            return bool(json.loads((folder / MANIFEST).read_bytes())["spared"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
 
 
-def is_kept_forever(manifest: bytes) -> bool:
-    try:
-        return bool(json.loads(manifest)["spared"])
-    except (ValueError, KeyError, TypeError):
-        return False
+def _has_arrived(folder: Path) -> bool:
+    names = {path.name for path in folder.glob("*")}
+    return MANIFEST in names and all(name + _UPLOADED in names for name in names & {MANIFEST, *PARTS})
 
 
-def _delete(folder: Path) -> None:
-    """Only our own files; what someone else put there stays, in a folder that is then out of our way."""
-    if not folder.is_dir():
-        return
-    for name in (MANIFEST, *PARTS):
-        (folder / name).unlink(missing_ok=True)
+def _remove_if_ours(folder: Path) -> bool:
+    """Deletes our files, the manifest first, and the folder if nothing else is in it."""
+    for path in sorted(folder.iterdir(), key=lambda path: path.name != MANIFEST):
+        if path.name.removesuffix(_UPLOADING).removesuffix(_UPLOADED) in (MANIFEST, *PARTS):
+            path.unlink(missing_ok=True)
     if any(folder.iterdir()):
-        folder.replace(folder.with_name(f"left-from-{folder.stem}-{time.time_ns()}"))
-    else:
-        folder.rmdir()
+        return False
+    folder.rmdir()
+    return True

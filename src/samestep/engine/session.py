@@ -21,6 +21,9 @@ from samestep.engine.loop import Loop
 from samestep.engine.run import RunSpec
 from samestep.engine.start import Started, Stored, start
 from samestep.errors import InputError, RunError, Stopped, describe
+from samestep.fileio.streams import guarded_output
+from samestep.launch.causes import naming_causes
+from samestep.launch.limits import check_room
 from samestep.launch.resources import default_cache_bytes, tune_allocator
 from samestep.logs.console import Display, format_number
 from samestep.logs.run_log import RunLog
@@ -45,8 +48,9 @@ class _InMemory:
 class Session:
     """Each method is a collective."""
 
-    def __init__(self, spec: RunSpec, world: World, *, always_watch: bool = True) -> None:
-        """Without `always_watch`, a single process has no watchdog."""
+    def __init__(self, spec: RunSpec, world: World, *, always_watch: bool = True, is_synced: bool = False) -> None:
+        """Without `always_watch`, a single process has no watchdog. `is_synced`: the platform uploads the folder."""
+        self._is_synced = is_synced
         self._spec, self._world, self._is_watched = spec, world, always_watch or world.size > 1
         self._in_memory: _InMemory | None = None
         """None after a failure too, when the state in memory is not to be trusted."""
@@ -69,7 +73,7 @@ class Session:
         """Yields None once the run is loaded, and then the steps."""
         self.summary, took_last_step = {}, False
         generators = CallersGenerators(self._world.device)
-        with generators, self._guarding(), self._open_storage(to_write=True) as storage:
+        with generators, self._guarding(), self._leaving_together(), self._open_storage(to_write=True) as storage:
             if self._finished_without_checkpoints(storage.folder):
                 return
             loaded = self._load(storage)
@@ -106,10 +110,19 @@ class Session:
         assert evaluation is not None
         return evaluation
 
-    def _watching(self) -> contextlib.AbstractContextManager[None]:
-        if not self._is_watched:
-            return contextlib.nullcontext()
-        return self._world.watchdog.watching(self._spec.config.timeout.seconds)
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        watch = self._world.watchdog.watching(self._spec.config.timeout.seconds)
+        with guarded_output(), naming_causes():
+            check_room(0, 1, self._spec.config.threads)
+            with watch if self._is_watched else contextlib.nullcontext():
+                yield
+
+    @contextlib.contextmanager
+    def _leaving_together(self) -> Iterator[None]:
+        """mpirun kills all ranks as soon as one has ended with status 75, so none ends while another still uploads."""
+        yield
+        self._world.barrier()
 
     @contextlib.contextmanager
     def _guarding(self) -> Iterator[None]:
@@ -143,7 +156,7 @@ class Session:
     def _load(self, storage: Storage) -> _InMemory:
         """The state in memory is kept if the folder holds no other."""
         earlier, self._in_memory, identity = self._in_memory, None, None
-        find_checkpoint(storage, self._world)
+        find_checkpoint(storage, self._world, is_synced=self._is_synced)
         if storage.source is not None:
             identity = self._world.broadcast(
                 storage.checkpoint.identity if storage.checkpoint else None, storage.source
@@ -165,14 +178,13 @@ class Session:
         (run, state, _), world, job = loaded.started, self._world, self._spec.job
         config, progress = run.config, state.progress
         observer = job.observer and functools.partial(state.tuning.call_hook, job.observer)
-        log = RunLog(storage.folder, config.log, observer, world, is_writer=storage.is_writer)
+        log = RunLog(storage.folder, config.log, observer, world, storage.ownership)
         checkpointer = Checkpointer(storage, config.checkpoint.keep, job.metadata, log, world)
         with contextlib.ExitStack() as stack:
             stack.enter_context(shared_cache(default_cache_bytes() if config.cache is None else config.cache, world))
             stack.enter_context(state.tuning.applied())
             stack.enter_context(run.backend_flags.applied())
 
-            stack.callback(log.close)
             stack.callback(checkpointer.finish_mirror, config.timeout.seconds / 4)
             stack.callback(log.finish_trackers)
             stack.callback(checkpointer.wait)
@@ -182,14 +194,36 @@ class Session:
 
             display = Display()
             loop = Loop(run, state, log, checkpointer, display, self._spec.started)
+            if storage.ownership is not None:
+                storage.ownership.call_on_loss(functools.partial(loop.request_stop, "the loss of its folder"))
             with self._reporting_failure(loop, checkpointer), contextlib.closing(display):
                 self._announce(loaded, log)
                 self._in_memory = loaded
                 if world.is_first:
                     display.open()
                 yield loop
+                self._check_folder(loop, checkpointer, storage)
                 identity = world.broadcast(checkpointer.last.identity if checkpointer.last else None)
                 self._in_memory = _InMemory(loaded.started._replace(changes=[]), identity, log.events_offset())
+
+    def _check_folder(self, loop: Loop, checkpointer: Checkpointer, storage: Storage) -> None:
+        """The run has not ended well until its results lie in a folder that is still its own."""
+        world = self._world
+        for is_last_try in (False, True):
+            lacks_results = False
+            with world.together():
+                if (lacks_results := checkpointer.lacks_results()) and is_last_try:
+                    raise RunError(f"Something keeps deleting the run's files in {storage.folder.path}.")
+            if not world.add_counts([lacks_results])[0]:
+                break
+            self.summary = loop.end(self.summary["reason"] or "")
+        with world.together():
+            if storage.ownership is not None and (loss := storage.ownership.loss):
+                world.forbid_restart()
+                raise RunError(
+                    f"{loss}, so nothing more was written there.\n"
+                    f"The run is saved at step {self.summary['step']}. To go on, give --out {storage.folder.path}"
+                )
 
     def _wait_for_all_to_leave(self, first_step: int, step: int) -> None:
         """The caller has left its loop. If that was for an error on one rank, the others will not come."""

@@ -61,6 +61,14 @@ def flush_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+def is_named(descriptor: int, path: Path) -> bool:
+    """Whether the path still leads to this open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False
+
+
 def read_chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):

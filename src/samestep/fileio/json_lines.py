@@ -37,45 +37,53 @@ class JsonLines:
     """Unbuffered, so that a line is readable at once and survives a kill."""
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        self.expected_size = self.size()
 
     def append(self, record: dict[str, Any]) -> None:
         self._write(json.dumps(strict(record)).encode() + b"\n")
 
     def _write(self, data: bytes) -> None:
         while data:
-            data = data[os.write(self._descriptor, data) :]
+            self.expected_size += (written := os.write(self.descriptor, data))
+            data = data[written:]
+
+    def _truncate(self, size: int) -> None:
+        os.ftruncate(self.descriptor, size)
+        self.expected_size = size
+
+    def was_cut(self) -> bool:
+        """By something else, since this was last asked."""
+        expected, self.expected_size = self.expected_size, self.size()
+        return self.expected_size < expected
 
     def size(self) -> int:
-        return os.fstat(self._descriptor).st_size
-
-    def flush(self) -> None:
-        os.fsync(self._descriptor)
+        return os.fstat(self.descriptor).st_size
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
     def drop_tail(self, belongs: Callable[[dict[str, Any]], bool]) -> None:
         """Cut back to the last line that `belongs`. Reads from the end, so a long log costs nothing."""
         end = self.size()
         if end:
-            with mmap.mmap(self._descriptor, end, access=mmap.ACCESS_READ) as content:
+            with mmap.mmap(self.descriptor, end, access=mmap.ACCESS_READ) as content:
                 while end:
                     start = content.rfind(b"\n", 0, end - 1) + 1
                     if (record := parse_line(content[start:end])) is not None and belongs(record):
                         break
                     end = start
         if end < self.size():
-            os.ftruncate(self._descriptor, end)
+            self._truncate(end)
 
     def filter_tail(self, offset: int, belongs: Callable[[dict[str, Any]], bool]) -> None:
         """Of the lines from about `offset` on, keep those that belong."""
         if size := self.size():
-            with mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ) as content:
+            with mmap.mmap(self.descriptor, size, access=mmap.ACCESS_READ) as content:
                 start = content.rfind(b"\n", 0, min(offset, size)) + 1
                 tail = content[start:]
             lines = tail.splitlines(keepends=True)
             kept = b"".join(line for line in lines if (record := parse_line(line)) is not None and belongs(record))
             if kept != tail:
-                os.ftruncate(self._descriptor, start)
+                self._truncate(start)
                 self._write(kept)

@@ -81,6 +81,11 @@ def check_room(new_processes: int, job_size: int, threads: int | None = None) ->
         )
 
 
+def fit_threads(threads: int, local_size: int) -> int:
+    """OpenMP ends the process if it cannot start one. Half of the room is left for the rest."""
+    return int(max(min(threads, (room_for_tasks()[0] / local_size - _OWN_THREADS) / 2), 1))
+
+
 def fit_workers(workers: int, threads: int, local_size: int) -> int:
     """As many as there is room for. More would take the room that a save needs for its thread."""
     room, limit = room_for_tasks()

@@ -5,7 +5,7 @@ import math
 import os
 import platform
 
-from samestep.launch.limits import control_groups, fit_workers, numbers_in
+from samestep.launch.limits import control_groups, fit_threads, fit_workers, numbers_in
 from samestep.processes import RankInfo
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
@@ -67,5 +67,5 @@ def choose_workers_and_threads(
     """Those that are given stand, but for workers that the limit on processes has no room for."""
     cores = cores_for(rank_info)
     workers = choose_workers(cores, threads, device_type == "cpu") if workers is None else workers
-    threads = threads or choose_threads(cores, workers)
+    threads = threads or fit_threads(choose_threads(cores, workers), rank_info.local_size)
     return fit_workers(workers, threads, rank_info.local_size), threads

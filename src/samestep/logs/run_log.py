@@ -4,6 +4,7 @@ One process writes; on the others these methods do nothing. A failure to write i
 processes at their next all-reduce.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
 from samestep.checkpoint.lock import FolderLock
+from samestep.checkpoint.ownership import Ownership
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.fileio import files
 from samestep.fileio.json_lines import JsonLines, read_records
@@ -30,8 +32,9 @@ _REPEATED_EVENTS = ("skipped_step", "skipped_sample", "loss_scale")
 def _writes(method: Callable[Concatenate["RunLog", P], None]) -> Callable[Concatenate["RunLog", P], None]:
     @functools.wraps(method)
     def guarded(self: "RunLog", /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if self._is_writer:
+        if self._ownership is not None:
             with self._world.defer_errors(), files.explaining(f"write to {self.folder.path}"):
+                self._ownership.confirm()
                 method(self, *args, **kwargs)
 
     return guarded
@@ -44,12 +47,10 @@ class RunLog:
         settings: LogSettings,
         observer: Callable[[dict[str, Any]], None] | None,
         world: World,
-        *,
-        is_writer: bool,
+        ownership: Ownership | None,
     ) -> None:
         self.folder = folder
-        self._settings, self._observer, self._world, self._is_writer = settings, observer, world, is_writer
-        self._files: dict[str, JsonLines] = {}
+        self._settings, self._observer, self._world, self._ownership = settings, observer, world, ownership
         self._followers, self._status = Followers(), "failed"
 
     @_writes
@@ -58,7 +59,9 @@ class RunLog:
 
         `last_lines` has the step of the last train line and of the last validation line.
         """
+        assert self._ownership is not None
         self.folder.write_config(config)
+        self._ownership.hold(self.folder.config.name)
         self.folder.summary.unlink(missing_ok=True)
 
         def up_to(last: Mapping[str, int]) -> Callable[[dict[str, Any]], bool]:
@@ -66,10 +69,13 @@ class RunLog:
                 isinstance(line.get("step"), int) and line["step"] <= last.get(line.get("split", ""), -1)
             )
 
-        self._file("metrics").drop_tail(up_to(last_lines))
+        with self._file("metrics") as file:
+            file.drop_tail(up_to(last_lines))
         if self.folder.histograms.exists():
-            self._file("histograms").drop_tail(up_to({**last_lines, "train": step - 1}))
-        self._file("events").filter_tail(events_offset, lambda event: event.get("event") not in _REPEATED_EVENTS)
+            with self._file("histograms") as file:
+                file.drop_tail(up_to({**last_lines, "train": step - 1}))
+        with self._file("events") as file:
+            file.filter_tail(events_offset, lambda event: event.get("event") not in _REPEATED_EVENTS)
 
     @_writes
     def start(self, step: int, experiment: dict[str, Any], resources: dict[str, int], *, resumed: bool) -> None:
@@ -80,22 +86,21 @@ class RunLog:
         if self._world.is_first:
             self._followers.start(self.folder.path, self.folder.label, self._settings, run_id)
 
-    def _file(self, name: str) -> JsonLines:
-        if name not in self._files:
-            self._files[name] = JsonLines(getattr(self.folder, name))
-        return self._files[name]
+    def _file(self, name: str) -> contextlib.AbstractContextManager[JsonLines]:
+        assert self._ownership is not None
+        return self._ownership.log(getattr(self.folder, name).name)
+
+    def _append(self, name: str, record: dict[str, Any]) -> None:
+        with self._file(name) as file:
+            file.append(record)
 
     def events_offset(self) -> int:
-        return self._files["events"].size() if "events" in self._files else 0
-
-    def flush(self) -> None:
-        for file in list(self._files.values()):
-            file.flush()
+        return self._ownership.log_size(self.folder.events.name) if self._ownership else 0
 
     @_writes
     def metrics(self, split: str, step: int, samples_seen: int, values: Mapping[str, Any]) -> None:
         axis = {"samples_seen": samples_seen} if self._settings.axis == "samples" else {}
-        self._file("metrics").append({"step": step, "split": split, **axis, **values})
+        self._append("metrics", {"step": step, "split": split, **axis, **values})
         self.tell_observer(split, step, values=dict(values))
 
     def tell_observer(self, kind: str, step: int, /, **details: Any) -> None:
@@ -105,13 +110,13 @@ class RunLog:
 
     @_writes
     def event(self, kind: str, step: int, /, **details: Any) -> None:
-        self._file("events").append({"event": kind, "step": step, "time": round(time.time(), 3), **details})
+        self._append("events", {"event": kind, "step": step, "time": round(time.time(), 3), **details})
 
     @_writes
     def media(self, media: Media, split: str, step: int) -> None:
         for (kind, name), content in media.items():
             if kind == "histogram":
-                self._file("histograms").append({"step": step, "split": split, "name": name, **content})
+                self._append("histograms", {"step": step, "split": split, "name": name, **content})
             else:
                 folder = self.folder.images / folder_name(name)
                 folder.mkdir(parents=True, exist_ok=True)
@@ -130,10 +135,6 @@ class RunLog:
     def finish_trackers(self) -> None:
         with self._world.watchdog.excusing("finishing the trackers"):
             self._followers.finish(self._status)
-
-    def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
 
 
 def write_failure_summary(path: Path, reason: str) -> None:

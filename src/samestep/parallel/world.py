@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import functools
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # The watchdog decides when waiting has become hanging: it can tell a slow rank from a stuck one, and name it.
 _NO_TIMEOUT = datetime.timedelta(days=20)
+NO_RESTART = "no-restart"
 _JOINING_SECONDS = 600
 _BROADCAST_BYTES = 64 << 20
 _TOLD_ELSEWHERE, _EVERYWHERE = "_samestep_told_elsewhere", "_samestep_raised_everywhere"
@@ -135,6 +137,14 @@ class World:
 
     def all_gather(self, rows: Tensor, own_row: Tensor) -> None:
         self.collective(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten(), group=self.device_group)
+
+    def barrier(self) -> None:
+        self.add_counts([0])
+
+    def forbid_restart(self) -> None:
+        """Tells our own launcher that the same command would not go on from here."""
+        if self._store is not None:
+            self._store.set(NO_RESTART, "")
 
     def add_counts(self, counts: Sequence[int]) -> list[int]:
         return self.add_counts_later(counts)()
@@ -295,6 +305,8 @@ def choose_device(rank_info: RankInfo, wanted: str) -> torch.device:
 @functools.cache
 def connect(rank_info: RankInfo, wanted_device: str = "auto") -> World:
     """Meet the job's other processes. One connection serves every trainer in this process."""
+    if rank_info.warning:
+        logging.getLogger(__name__).warning("%s", rank_info.warning)
     if rank_info.launcher_pid is not None:
         die_with_parent(rank_info.launcher_pid, parent_thread_lasts=False)
     device = choose_device(rank_info, wanted_device)

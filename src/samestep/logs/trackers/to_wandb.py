@@ -20,9 +20,10 @@ class Wandb(Tracker):
             name=self.run_name,
             id=self.run_id,
             resume="allow",
-            dir=self.folder,
+            dir=str(self.folder),
             config=self.config,
-            settings=wandb.Settings(console="off", disable_git=True, disable_code=True),
+            # On SageMaker it would replace our id with a random one.
+            settings=wandb.Settings(console="off", disable_git=True, disable_code=True, sagemaker_disable=True),
         )
         run.define_metric("*", step_metric="step")
         if run.resumed:  # online, the server knows best which lines it has
