@@ -1,3 +1,4 @@
 #!/bin/sh
-# The entry point for an image with the SageMaker training toolkit. Everything comes from the hyperparameters.
+# The entry point for an image with the training toolkit, or for the SDK's ModelTrainer.
+# Everything comes from the hyperparameters.
 exec samestep train "$@"

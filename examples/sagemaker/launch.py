@@ -1,6 +1,7 @@
 """Starts a spot training job with the image from the Dockerfile beside this file. Never run on AWS.
 
 Usage: python launch.py JOB_NAME IMAGE_URI ROLE_ARN s3://bucket/prefix, where the prefix holds train/ and val/.
+It needs boto3: pip install ".[sagemaker]".
 """
 
 import sys

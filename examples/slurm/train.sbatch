@@ -12,8 +12,12 @@
 srun samestep train "$@"
 status=$?
 
+# One task of a job array has the number of the whole array as its SLURM_JOB_ID.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+
 # 75: stopped early and saved. The same command resumes. After scancel there is nothing to requeue.
-if [ "$status" -eq 75 ] && [ "$(squeue --noheader --job "$SLURM_JOB_ID" --format %T)" = RUNNING ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+if [ "$status" -eq 75 ] && [ "$(squeue --noheader --job "$job" --format %T)" = RUNNING ]; then
+    scontrol requeue "$job"
 fi
 exit "$status"

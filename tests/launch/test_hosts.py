@@ -7,7 +7,8 @@ import pytest
 
 from harness import NOISY, Command, Run, assert_same_bits, free_port
 from samestep import InputError
-from samestep.launch.launchers import find_rank_info, first_host, tasks_per_node
+from samestep.launch.launchers import find_rank_info
+from samestep.launch.slurm import expand_hosts, tasks_per_node
 
 SAVING = {**NOISY, "bitwise": True, "checkpoint": {"every": 2}}
 
@@ -67,8 +68,9 @@ def test_a_second_set_of_processes_is_not_started(new_run):
 
 
 def test_slurm_s_lists():
-    assert first_host("rack[1-2]gpu[007,009-012],login") == "rack1gpu007"
-    assert first_host("alpha,beta[1-3]") == "alpha"
+    racks = [f"rack{rack}gpu{gpu}" for rack in (1, 2) for gpu in ("007", "009", "010")]
+    assert expand_hosts("rack[1-2]gpu[007,009-010],login") == [*racks, "login"]
+    assert expand_hosts("alpha,beta[9-11]") == ["alpha", "beta9", "beta10", "beta11"]
     assert tasks_per_node("2(x3),1") == [2, 2, 2, 1]
 
 

@@ -1,5 +1,6 @@
 """samestep as the container's own entry point. tests/cluster has the same under the real toolkit."""
 
+import json
 import re
 import runpy
 
@@ -9,6 +10,8 @@ from PIL import Image
 
 from harness import NOISY, ROOT, TASKS, Command, assert_same_bits, free_port
 from sagemaker_files import flattened, lay_out
+from samestep import InputError
+from samestep.launch.sagemaker import SageMaker
 
 BITWISE = {**NOISY, "bitwise": True}
 NUMBERED = {"recipe": f"{TASKS / 'numbered.py'}:build", "batch_size": "4", "micro_batch_size": "2"}
@@ -134,3 +137,39 @@ def test_channels_split_among_hosts(tmp_path):
     assert not [
         path for folder in ("checkpoints", "model", "output") for path in (tmp_path / "algo-2" / folder).rglob("*.*")
     ]
+
+
+@pytest.mark.parametrize("arrived", ["events.jsonl", "*/*/model.safetensors"])
+def test_an_interruption_during_the_first_upload_starts_the_run_again(arrived, tmp_path, unbroken):
+    run = lay_out(tmp_path, {**flattened(BITWISE), "checkpoint.every": "4"})
+    start(tmp_path, FAULT="loss:4:0:SIGTERM", FAULT_ONCE=tmp_path / "once").expect(75)
+    kept = set(run.out.glob(arrived))
+    for path in [path for path in run.out.rglob("*") if path.is_file() and path not in kept]:
+        path.unlink()
+    start(tmp_path).expect(0, "No checkpoint had been uploaded whole")
+    assert_same_bits(run, unbroken(BITWISE))
+
+
+def test_a_run_at_a_url_is_handed_over_too(tmp_path, unbroken):
+    lay_out(tmp_path, flattened(BITWISE))
+    Command(["train", "--out", f"local://{tmp_path}/bucket"], tmp_path, {"SAGEMAKER_BASE_DIR": tmp_path}).expect(0)
+    weights = (tmp_path / "model/model.safetensors").read_bytes()
+    assert weights == (unbroken(BITWISE).out / "model.safetensors").read_bytes()
+
+
+def test_only_one_instance_group_trains(tmp_path):
+    def lay_out_groups(host, second_type, **given):
+        lay_out(tmp_path, {**flattened(NOISY), **given}, ("algo-1", "algo-2"), host)
+        groups = [("readers", "ml.c5.xlarge", "algo-1"), ("trainers", second_type, "algo-2")]
+        listed = [{"instance_group_name": name, "instance_type": kind, "hosts": [own]} for name, kind, own in groups]
+        file = tmp_path / "input/config/resourceconfig.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"instance_groups": listed}))
+        return SageMaker.detect({"SAGEMAKER_BASE_DIR": str(tmp_path)})
+
+    first = lay_out_groups("algo-2", "ml.p4d.24xlarge").first_rank_info(8)
+    assert (first.rank, first.size, first.address) == (0, 8, "algo-2")
+    with pytest.raises(InputError, match="instance_group"):
+        lay_out_groups("algo-2", "ml.m5.large").hosts()
+    lay_out_groups("algo-1", "ml.m5.large", instance_group="trainers")
+    start(tmp_path).expect(0, "has nothing to do")
+    assert not list((tmp_path / "checkpoints").iterdir())

@@ -1,9 +1,9 @@
-"""`samestep doctor`: whether a job's processes meet, match, talk at speed and can write."""
+"""`samestep doctor`: whether a job's processes meet, match, have room, talk at speed, and can write and lock."""
 
-import contextlib
-import dataclasses
 import functools
 import logging
+import math
+import shutil
 import socket
 import time
 import uuid
@@ -12,11 +12,13 @@ from typing import Any
 
 import torch
 
+from samestep.checkpoint.lock import FolderLock
 from samestep.checkpoint.remote import RemoteFolder
 from samestep.cli.train import launched_rank_info
+from samestep.data.transport import RAISE_SHARED_MEMORY, free_shared_memory
 from samestep.errors import FAILED, FINISHED, InputError, RunError, abridge
 from samestep.fileio.places import absolute_place, is_url
-from samestep.launch import local, resources
+from samestep.launch import limits, local, resources
 from samestep.launch.rank import run_rank
 from samestep.launch.sagemaker import SageMaker
 from samestep.logs import machine
@@ -28,17 +30,17 @@ logger = logging.getLogger(__name__)
 
 _MESSAGE_BYTES = 32 << 20
 _TIMEOUT_SECONDS = 120
+_LEAST_FILES, _LEAST_TASKS, _LEAST_SHARED_BYTES = 512, 64, 256 << 20
 
 
 def doctor(out: str | None, nproc: int | None, device: str) -> int:
     rank_info = launched_rank_info(nproc)
     examine = functools.partial(_examine, out and absolute_place(out), device)
-    if rank_info.launcher == "none" and (platform := SageMaker.detect()) is not None:
+    if rank_info.launcher in ("none", "local") and (platform := SageMaker.detect()) is not None:
+        hosts, current = platform.hosts()
+        if current not in hosts:  # in an instance group that does not train
+            return FINISHED
         rank_info = platform.first_rank_info(nproc or 1)
-    elif nproc:
-        rank_info = (
-            dataclasses.replace(RankInfo(launcher="local"), size=nproc, local_size=nproc) if nproc > 1 else rank_info
-        )
     if (nproc or 1) == 1:
         return examine(rank_info)
     return local.launch(examine, rank_info, 0, lambda *death: report_death(*death) is not None)
@@ -46,7 +48,8 @@ def doctor(out: str | None, nproc: int | None, device: str) -> int:
 
 def _examine(out: str | None, device: str, rank_info: RankInfo) -> int:
     def examine(world: World) -> int:
-        problems = [*_compare_ranks(world), *_time_exchange(world), *(_try_folder(world, out) if out else ())]
+        problems = [*_compare_ranks(world), *_check_limits(world), *_time_exchange(world)]
+        problems += _try_folder(world, out) if out else []
         logger.info("%s", "\n".join(f"Problem: {problem}" for problem in problems) or "No problem found.")
         return FAILED if problems else FINISHED
 
@@ -63,6 +66,22 @@ def _compare_ranks(world: World) -> list[str]:
     logger.info("All %d process(es) met. Launcher: %s.", world.size, world.rank_info.launcher)
     found = {key: sorted({row[key] for row in rows}) for key in machine.versions()}
     return [f"the ranks have different versions of {key}: {abridge(seen)}." for key, seen in found.items() if seen[1:]]
+
+
+def _check_limits(world: World) -> list[str]:
+    """Of the host that has least of each."""
+    own = (limits.raise_open_file_limit(), limits.room_for_tasks()[0], free_shared_memory())
+    files, tasks, memory = (
+        min(math.inf if n == -1 else n for n in each) for each in zip(*world.gather(own), strict=True)
+    )
+    words = ["no limit" if n == math.inf else f"{n:,.0f}" for n in (files, tasks, memory / 2**20)]
+    logger.info("Open files: %s. Room for processes and threads: %s. Free in /dev/shm, in MiB: %s.", *words)
+    findings = (
+        (files < _LEAST_FILES + 2 * world.size, f"the limit on open files is {words[0]}. {limits.RAISE_FILES}"),
+        (tasks < _LEAST_TASKS, f"only {words[1]} more processes and threads are allowed. {limits.RAISE_TASKS}"),
+        (memory < _LEAST_SHARED_BYTES, f"/dev/shm has {words[2]} MiB free, which slows loading. {RAISE_SHARED_MEMORY}"),
+    )
+    return [text for is_found, text in findings if is_found]
 
 
 def _time_exchange(world: World) -> list[str]:
@@ -83,21 +102,48 @@ def _time_exchange(world: World) -> list[str]:
 
 def _try_folder(world: World, out: str) -> list[str]:
     """Leaves nothing behind. A folder that is not there yet is judged by the nearest one above it."""
-    stem = world.broadcast(f".samestep-doctor-{uuid.uuid4().hex}")
+    stem, problem = world.broadcast(f".samestep-doctor-{uuid.uuid4().hex}"), None
     folder = next(path for path in (Path(out).absolute(), *Path(out).absolute().parents) if path.exists())
-    probe, problem = folder / f"{stem}-{world.rank}", None
     try:
         if not is_url(out):
-            probe.write_text("")
+            (folder / stem).mkdir(exist_ok=True)
+            (folder / stem / str(world.rank)).write_text("")
         elif world.is_first:
             RemoteFolder(out, 0).try_writing(stem)
     except (OSError, RunError, InputError) as error:
         problem = f"rank {world.rank} cannot write to {out}: {getattr(error, 'strerror', None) or error}."
     problems = [text for text in world.gather(problem) if text]
-    apart = [rank for rank, sees in enumerate(world.gather(is_url(out) or (folder / f"{stem}-0").exists())) if not sees]
-    with contextlib.suppress(OSError):
-        probe.unlink()
-    if not problems:
-        sharing = f"not shared with rank {abridge(apart)}: each host keeps its own copy" if apart else "shared"
-        logger.info("The run folder %s is writable, and %s.", out, sharing)
+    if not problems and is_url(out):
+        logger.info("The run folder %s is writable, and shared.", out)
+    elif not problems:
+        problems = _try_lock(world, folder / stem, out)
+    for turn in (True, False):  # rank 0 first, so that those that share the folder find it gone
+        if world.is_first == turn:
+            shutil.rmtree(folder / stem, ignore_errors=True)
+        world.barrier()
     return problems
+
+
+def _try_lock(world: World, probe: Path, out: str) -> list[str]:
+    """As a run does: rank 0 holds the lock, and the others must see whose it is, and be refused it."""
+    lock, finding = FolderLock(probe), "holder"
+    with world.together():
+        if world.is_first:
+            lock.acquire(probe.name)
+    if not world.is_first:
+        if lock.bears(probe.name):
+            finding = "refused" if lock.excludes_us() else "admitted"
+        else:
+            finding = "blind" if (probe / "0").exists() else "apart"
+    findings = world.gather(finding)
+    lock.release()
+    ranks = {kind: abridge(rank for rank, found in enumerate(findings) if found == kind) for kind in set(findings)}
+    sharing = f"not shared with rank {ranks['apart']}: each host keeps its own copy" if "apart" in ranks else "shared"
+    logger.info("The run folder %s is writable, and %s.", out, sharing)
+    if "refused" in ranks:
+        logger.info("Its lock keeps out rank %s while rank 0 holds it.", ranks["refused"])
+    texts = {
+        "admitted": "rank {} can take the lock that rank 0 holds, so a second job would get in. On NFS, drop `nolock`.",
+        "blind": "rank {} shares the folder, but cannot read what rank 0 has flushed. Give each host its own folder.",
+    }
+    return [text.format(ranks[kind]) for kind, text in texts.items() if kind in ranks]

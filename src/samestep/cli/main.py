@@ -13,12 +13,13 @@ import typer
 
 from samestep.config.presets import preset_names, recipes_with_commands
 from samestep.errors import FAILED, FINISHED, InputError, RunError, SampleError, exit_status
+from samestep.fileio.streams import fill_closed_descriptors
 from samestep.launch.sagemaker import SageMaker
 from samestep.logs.console import print_error
 from samestep.processes import stop_request
 from samestep.version import __version__
 
-_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 _PRINTING_SECONDS = 1.0  # a launcher may kill the rank that prints as soon as another has ended
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -287,6 +288,7 @@ def show(source: Source, overrides: Overrides = None) -> None:
 
 
 def main() -> None:
+    fill_closed_descriptors()
     arguments = sys.argv[1:]
     if (platform := SageMaker.detect()) is not None and arguments[:1] != ["compat"]:
         arguments = platform.without_toolkit_arguments(arguments)

@@ -1,10 +1,15 @@
 """`samestep train` as a SageMaker training job: hyperparameters and channels in, model and failure reason out."""
 
+import contextlib
 import dataclasses
+import functools
 import json
 import logging
+import re
 import shutil
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,7 +18,10 @@ from samestep.cli.train import Arguments, TrainCommand, read_command
 from samestep.compat import sagemaker as script
 from samestep.config.check import explain
 from samestep.config.draft import Draft, read_source
-from samestep.errors import FINISHED, STOPPED, InputError
+from samestep.config.limits import check_processes
+from samestep.errors import FINISHED, STOPPED, InputError, RunError
+from samestep.fileio import files
+from samestep.fileio.places import is_url
 from samestep.launch.launchers import find_rank_info
 from samestep.launch.sagemaker import SageMaker
 from samestep.logs.console import show_messages
@@ -24,6 +32,11 @@ logger = logging.getLogger(__name__)
 # The options that a channel is given as: the first that the recipe has, after one of the channel's own name.
 _TRAIN_CHANNELS = ("train", "training", "data")
 _VAL_CHANNELS = ("val", "valid", "validation")
+_STOPPED = (
+    "Stopped early{}, and saved. The run can be resumed: start the job again with the same checkpoint S3 address. "
+    "The model folder holds the current weights."
+)
+_PATIENCE_SECONDS = 30.0
 
 
 class _Flags(Settings):
@@ -35,11 +48,17 @@ class _Flags(Settings):
     max_restarts: Count | None = None
     accept_changes: bool | None = None
     reset_optimizer: bool | None = None
+    instance_group: Any = None
 
 
 def train_on_sagemaker(platform: SageMaker, arguments: Arguments, script_flags: Sequence[str] = ()) -> int:
     """Without a source or a recipe, this stands in for the example script, which may also be given `script_flags`."""
     try:
+        hosts, current = platform.hosts()
+        if current not in hosts:
+            show_messages(True)
+            logger.info("%s is not in the instance group that trains, and has nothing to do.", current)
+            return FINISHED
         given, arguments = _take_own_flags(platform, arguments)
         if arguments.source is None and "recipe" not in given:
             draft, platform, arguments = _as_script(platform, arguments, [*script_flags, *_take_script_flags(given)])
@@ -50,14 +69,15 @@ def train_on_sagemaker(platform: SageMaker, arguments: Arguments, script_flags: 
         command = _command(platform, arguments, draft, given)
         rank_info = find_rank_info()
         if rank_info.launcher == "none":
+            check_processes(command.arguments.nproc)
             status = command.launch(platform.first_rank_info(command.arguments.nproc or _gpus(platform) or 1))
-            is_first = platform.first_rank_info(1).rank == 0
+            is_first = current == hosts[0]
         else:  # the toolkit has started torchrun or mpirun
             status, is_first = command.start(), rank_info.rank == 0
     except InputError as error:
         platform.report_failure(str(error))
         raise
-    _hand_over(platform, command, status, is_first)
+    _report(platform, command, status, is_first)
     return status
 
 
@@ -66,7 +86,7 @@ def _take_own_flags(platform: SageMaker, arguments: Arguments) -> tuple[dict[str
     given: dict[str, Any] = {key: None if value == "" else value for key, value in platform.hyperparameters().items()}
     own = {name: given.pop(key) for key in list(given) if (name := key.replace("-", "_")) in _Flags.model_fields}
     try:
-        flags = _Flags(**own).model_dump(exclude_none=True)
+        flags = _Flags(**own).model_dump(exclude_none=True, exclude={"instance_group"})
     except ValidationError as error:
         raise explain(error, _Flags, Draft(own, "hyperparameters")) from None
     return given, dataclasses.replace(arguments, **flags)
@@ -125,7 +145,8 @@ def _command(platform: SageMaker, arguments: Arguments, draft: Draft, given: dic
     split_train = any(map(platform.is_split, _TRAIN_CHANNELS))
     split_val = any(map(platform.is_split, _VAL_CHANNELS)) if channels.keys() & set(_VAL_CHANNELS) else split_train
     # The checkpoint folders of all hosts are merged in S3, where their files must not clash.
-    return TrainCommand(draft, read_command(draft), arguments, (split_train, split_val), False, platform.report_failure)
+    split, hand_over = (split_train, split_val), functools.partial(_hand_over, platform)
+    return TrainCommand(draft, read_command(draft), arguments, split, False, platform.report_failure, hand_over)
 
 
 def _gpus(platform: SageMaker) -> int:
@@ -136,30 +157,45 @@ def _gpus(platform: SageMaker) -> int:
     return torch.cuda.device_count()  # this does not start CUDA, so the ranks can still be forked
 
 
-def _hand_over(platform: SageMaker, command: TrainCommand, status: int, is_first: bool) -> None:
+def _hand_over(platform: SageMaker, command: TrainCommand, status: int) -> None:
+    """On rank 0, before any rank ends: torchrun and mpirun would then kill it."""
+    with files.explaining(f"copy the results to {platform.model_folder}"):
+        summary = _copy_results(platform, command.out, with_model=True)
+    platform.failure_file.unlink(missing_ok=True)  # from an attempt that a restart has made good
+    if status == STOPPED:
+        platform.report_failure(_STOPPED.format(f" at step {summary['step']}" if "step" in summary else ""))
+
+
+def _report(platform: SageMaker, command: TrainCommand, status: int, is_first: bool) -> None:
+    if status == FINISHED:
+        platform.failure_file.unlink(missing_ok=True)
+    elif status == STOPPED:
+        platform.report_failure(_STOPPED.format(""))
+    else:
+        summary = {}
+        with contextlib.suppress(OSError, RunError, InputError):  # the first failure matters more
+            summary = _copy_results(platform, command.out, with_model=False) if is_first else {}
+        platform.report_failure(summary.get("reason") or f"Training failed with status {status}. The log says why.")
+
+
+def _copy_results(platform: SageMaker, out: str, *, with_model: bool) -> dict[str, Any]:
+    """Returns the run's summary."""
+    from samestep.checkpoint.remote import RemoteFolder
     from samestep.checkpoint.run_folder import RunFolder
 
-    folder = RunFolder(command.folder, command.out)
-    summary = folder.read_summary()
-    if is_first:
-        logs = [path for path in (*folder.history, folder.summary, folder.images) if path.exists()]
-        model = (
-            [*folder.path.glob("*.safetensors"), folder.config, folder.summary] if status in (FINISHED, STOPPED) else []
-        )
-        for target, paths in ((platform.model_folder, model), (platform.output_folder, logs)):
+    with tempfile.TemporaryDirectory(prefix="samestep-") as local:
+        folder = RunFolder(Path(local if is_url(out) else out), out)
+        logs = [*folder.history, folder.summary]
+        if is_url(out):
+            remote = RemoteFolder(out, _PATIENCE_SECONDS * with_model)
+            weights = [name for name in remote.names() if with_model and re.fullmatch(r"\w+\.safetensors", name)]
+            remote.fetch_files([*weights, *(path.name for path in logs)], folder.path)
+        model = [*folder.path.glob("*.safetensors"), folder.config, folder.summary] if with_model else []
+        for target, paths in ((platform.model_folder, model), (platform.output_folder, [*logs, folder.images])):
             target.mkdir(parents=True, exist_ok=True)
             for path in (path for path in paths if path.exists()):
                 if path.is_dir():
                     shutil.copytree(path, target / path.name, dirs_exist_ok=True)
                 elif path.parent != target:  # the script's two folders may be the same
                     shutil.copyfile(path, target / path.name)
-    if status in (FINISHED, STOPPED):
-        platform.failure_file.unlink(missing_ok=True)  # from an attempt that a restart has made good
-    if status == STOPPED:
-        place = f" at step {summary['step']}" if "step" in summary else ""
-        platform.report_failure(
-            f"Stopped early{place}, and saved. The run can be resumed: start the job again with the same checkpoint "
-            "S3 address. The model folder holds the current weights."
-        )
-    elif status != FINISHED:
-        platform.report_failure(summary.get("reason") or f"Training failed with status {status}. The log says why.")
+        return folder.read_summary()

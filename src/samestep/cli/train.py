@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from samestep.config.check import check_config
 from samestep.config.draft import Draft, read_source
+from samestep.config.limits import check_processes
 from samestep.config.recipe import locate_recipe
 from samestep.config.schema import Config
-from samestep.errors import FAILED, FINISHED, STOPPED, InputError, describe
+from samestep.errors import FAILED, FINISHED, STOPPED, InputError, Stopped, describe
 from samestep.fileio.places import absolute_place
-from samestep.launch.launchers import find_rank_info
+from samestep.launch.launchers import find_rank_info, first_of_host
 from samestep.logs.console import show_messages
 from samestep.processes import RankInfo
 
@@ -51,14 +52,16 @@ def train(arguments: Arguments) -> int:
 
 
 def launched_rank_info(nproc: int | None, max_restarts: int = 0) -> RankInfo:
-    """This process's place, if another launcher has started it and its peers."""
-    rank_info = find_rank_info()
-    if rank_info.size > 1 and ((nproc or 1) > 1 or max_restarts):
-        flag = "--nproc" if (nproc or 1) > 1 else "--max-restarts"
+    """The place of this process, or of the first of those that it is to start."""
+    check_processes(nproc)
+    rank_info, processes = find_rank_info(), nproc or 1
+    is_one_for_each_host = rank_info.local_size == 1 and rank_info.launcher_pid is None
+    if rank_info.size > 1 and (max_restarts or (processes > 1 and not is_one_for_each_host)):
+        flag = "--max-restarts" if max_restarts else "--nproc"
         raise InputError(
             f"{rank_info.launcher} has already started this job's {rank_info.size} processes. Leave out {flag}."
         )
-    return rank_info
+    return first_of_host(rank_info, processes) if processes > 1 or max_restarts else rank_info
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,10 @@ class TrainCommand:
     split: tuple[bool, bool] = (False, False)
     """Whether the platform has split the training data, and the validation data, among the hosts."""
     on_every_host: bool = True
+    """False on SageMaker, which uploads the folders of all hosts to one place."""
     on_failure: Callable[[str], None] | None = None
+    on_end: Callable[["TrainCommand", int], None] | None = None
+    """Called on rank 0 with the status of a finish or a stop, while the other ranks wait."""
 
     @property
     def out(self) -> str:
@@ -86,16 +92,22 @@ class TrainCommand:
         rank_info = launched_rank_info(processes, max_restarts)
         if processes == 1 and not max_restarts:
             return self.run_rank(rank_info)
-        return self.launch(RankInfo(size=processes, local_size=processes, launcher="local"))
+        return self.launch(rank_info)
 
     def perform(self, spec: "RunSpec", world: "World") -> int:
         """On every rank, once the job is built."""
         from samestep.engine.session import Session
 
-        session = Session(spec, world)
-        for _ in session.steps(self.arguments.stop_at, yields_steps=False):
-            pass
-        return FINISHED if session.summary["status"] == "finished" else STOPPED
+        session = Session(spec, world, is_synced=not self.on_every_host)
+        with contextlib.suppress(Stopped):
+            for _ in session.steps(self.arguments.stop_at, yields_steps=False):
+                pass
+        status = FINISHED if session.summary.get("status") == "finished" else STOPPED
+        if self.on_end is not None:
+            with world.together(), world.watchdog.excusing("handing the results over"):
+                if world.is_first:
+                    self.on_end(self, status)
+        return status
 
     def record_death(self, verdict: str) -> None:
         """For the launcher, when the rank that writes the summary was killed."""
@@ -140,6 +152,7 @@ class TrainCommand:
         # Asking CUDA itself how many devices there are would make it unusable in forked ranks.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         from samestep.cli.job import import_ahead
+        from samestep.launch.causes import naming_causes
         from samestep.launch.local import launch
         from samestep.parallel.watchdog import report_death
 
@@ -150,7 +163,8 @@ class TrainCommand:
             return verdicts[-1] is not None
 
         show_messages(True)
-        import_ahead(self.config.recipe or "")
+        with naming_causes():
+            import_ahead(self.config.recipe or "")
         status = launch(self.run_rank, first, self.arguments.max_restarts, on_death)
         if status == FAILED and verdicts and (verdict := verdicts[-1]):
             if self.on_failure is not None:

@@ -1,7 +1,9 @@
 """The Python interface to the engine."""
 
+import contextlib
 import functools
 import os
+import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -49,10 +51,7 @@ class Trainer:
     @functools.cached_property
     def _session(self) -> Session:
         """The processes meet at its first use."""
-        rank_info, config = find_rank_info(), self._spec.config
-        if dist.is_initialized() and rank_info.size == 1 and dist.get_world_size() > 1:
-            rank, size = dist.get_rank(), dist.get_world_size()  # the user's own processes, on one host
-            rank_info = RankInfo(rank, size, local_rank=rank, local_size=size)
+        rank_info, config = _find_own_place(), self._spec.config
         show_messages(rank_info.rank == 0)
         # Alone, in someone's program, a long pause may be a debugger: end the process only if they asked for that.
         return Session(self._spec, connect(rank_info, config.device), always_watch="timeout" in config.model_fields_set)
@@ -83,6 +82,18 @@ class Trainer:
         if not validation_sets(self._spec.job):
             raise InputError("The job has no validation set. Give it val=.")
         return self._session.evaluate().values
+
+
+def _find_own_place() -> RankInfo:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return find_rank_info()
+    with contextlib.suppress(InputError):  # the user's script may know a launcher that we do not
+        if (found := find_rank_info()).size > 1:
+            return found
+    rank, hosts = dist.get_rank(), [""] * dist.get_world_size()
+    group: Any = dist.new_group(backend="gloo")
+    dist.all_gather_object(hosts, socket.gethostname(), group)
+    return RankInfo(rank, len(hosts), hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank]))
 
 
 def _as_plain(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Starting and watching the processes of one host.
 
-torchelastic starts them. Its agent is not used, because it would restart after any status but 0, turn 75 into 1,
-and kill ranks that are still saving.
+torchelastic's agent is not used, because it would restart after any status but 0, turn 75 into 1, and kill ranks that
+are still saving.
 """
 
 import atexit
@@ -9,20 +9,24 @@ import contextlib
 import dataclasses
 import datetime
 import logging
+import multiprocessing
 import os
 import signal
 import socket
 import sys
-import tempfile
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
+from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from samestep.errors import BAD_INPUT, FAILED, FINISHED, STOPPED
+from samestep.errors import BAD_INPUT, FAILED, FINISHED, STOPPED, RunError
+from samestep.fileio.streams import flush_output, guarded_output
+from samestep.launch.limits import check_room, name_limit
+from samestep.parallel.world import NO_RESTART
 from samestep.processes import (
     LOOPBACK,
     RankInfo,
@@ -46,55 +50,51 @@ OnDeath = Callable[[dist.Store | None, int, int], bool]
 
 def launch(main: RankMain, first: RankInfo, max_restarts: int, on_death: OnDeath) -> int:
     """Start this host's processes, of which `first` is the first. Returns the job's exit status."""
+    check_room(first.local_size, first.size)
     if first.local_size == first.size:
         first = dataclasses.replace(first, hosts_store=False, supervised=True, job_id=uuid.uuid4().hex)
-    for attempt in range(max_restarts + 1):
-        status = _attempt(main, first, on_death)
-        if status != FAILED or stop_request.signal_name or attempt == max_restarts:
-            break
-        logger.warning("Restarting from the last checkpoint (restart %d of %d).", attempt + 1, max_restarts)
+    with guarded_output(), stop_request.listening():
+        for attempt in range(max_restarts + 1):
+            status, may_restart = _attempt(main, first, on_death)
+            if status != FAILED or not may_restart or stop_request.signal_name or attempt == max_restarts:
+                break
+            logger.warning("Restarting from the last checkpoint (restart %d of %d).", attempt + 1, max_restarts)
     return status
 
 
-def _attempt(main: RankMain, first: RankInfo, on_death: OnDeath) -> int:
-    listener, store = None, None
+def _attempt(main: RankMain, first: RankInfo, on_death: OnDeath) -> tuple[int, bool]:
+    listener, store, ranks = None, None, list[BaseProcess]()
     if first.supervised:  # the port is held from the moment it is chosen, so that two jobs cannot pick the same
         listener = socket.create_server((LOOPBACK, 0), backlog=max(128, 4 * first.size))
         first = dataclasses.replace(first, address=LOOPBACK, port=listener.getsockname()[1])
-    rank_infos = [dataclasses.replace(first, rank=first.rank + n, local_rank=n) for n in range(first.local_size)]
-    with tempfile.TemporaryDirectory(prefix="samestep-") as log_folder:
-        ranks = _start(main, rank_infos, listener, log_folder)
     try:
+        for n in range(first.local_size):
+            ranks.append(_start(main, dataclasses.replace(first, rank=first.rank + n, local_rank=n), listener))
         if listener is not None:  # only now, so that its threads did not exist at the fork
             patience = datetime.timedelta(seconds=30)
             server = dist.TCPStore(
                 LOOPBACK, first.port, None, True, patience, False, master_listen_fd=listener.detach()
             )
             store = dist.PrefixStore("samestep", server)
-        return _watch(ranks, lambda local_rank, code: on_death(store, first.rank + local_rank, code))
+        status = _watch(ranks, lambda local_rank, code: on_death(store, first.rank + local_rank, code))
+        return status, store is None or not store.check([NO_RESTART])
     finally:
         for process in ranks:
             process.kill()
             process.join()
 
 
-def _start(
-    main: RankMain, rank_infos: list[RankInfo], listener: socket.socket | None, log_folder: str
-) -> list[BaseProcess]:
+def _start(main: RankMain, rank_info: RankInfo, listener: socket.socket | None) -> BaseProcess:
     forks = sys.platform == "linux"  # a forked rank need not import PyTorch again
-    sys.stdout.flush()
-    with stop_signals_held():
-        context = start_processes(
-            name="samestep",
-            entrypoint=_rank_main,
-            args={m.local_rank: (main, m, os.getpid(), listener if forks else None) for m in rank_infos},
-            envs={rank_info.local_rank: _environment(rank_info) for rank_info in rank_infos},
-            logs_specs=DefaultLogsSpecs(log_dir=log_folder),
-            start_method="fork" if forks else "spawn",
-        )
-        stop_request.install()  # torchelastic has put in handlers of its own
-    # Not `active_children`, which forgets a process that has already ended.
-    return list(context._pc.processes)  # type: ignore[attr-defined]
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    process = context.Process(target=_rank_main, args=(main, rank_info, os.getpid(), listener if forks else None))
+    try:
+        with stop_signals_held(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # NumPy's idle pool
+            process.start()
+    except OSError as error:
+        raise RunError(f"Cannot start rank {rank_info.rank}: {error.strerror}. {name_limit(error) or ''}") from None
+    return process
 
 
 def _environment(rank_info: RankInfo) -> dict[str, str]:
@@ -114,15 +114,14 @@ def _rank_main(main: RankMain, rank_info: RankInfo, launcher_pid: int, inherited
     die_with_parent(launcher_pid)
     if inherited is not None:
         inherited.close()
+    os.environ.update(_environment(rank_info))
     stop_request.listen_from_now_on()
     release_stop_signals()
     atexit._clear()  # the launcher's
     status = main(rank_info)
-    # Not by returning: torchelastic would then hold the process, and report a status of its own.
+    # Not by returning, which would skip these and wait for every thread.
     atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
+    flush_output()
     os._exit(status)
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.errors import InputError
+from samestep.errors import InputError, abridge
 from samestep.processes import RankInfo
 
 _PORT = 7777  # as in AWS's PyTorch images
@@ -51,14 +52,18 @@ class SageMaker:
         return {key: _parsed(value) for key, value in given.items() if not key.startswith(("sagemaker_", "_tuning_"))}
 
     def without_toolkit_arguments(self, arguments: list[str]) -> list[str]:
-        """The toolkit appends the hyperparameters to the command line."""
+        """The toolkit appends the hyperparameters to the command line, and says so. The SDK's drivers do not say."""
         appended = _parsed(self.environment.get("SM_USER_ARGS", "[]"))
-        if not appended or appended[0] not in arguments:
-            return arguments
-        return arguments[: len(arguments) - 1 - arguments[::-1].index(appended[0])]
+        if appended and appended[0] in arguments:
+            return arguments[: len(arguments) - 1 - arguments[::-1].index(appended[0])]
+        given = _parsed(self.environment.get("SM_HPS", "{}"))
+        flags = [f"--{key}" for key in given] if isinstance(given, dict) else []
+        return arguments[: -2 * len(flags)] if flags and arguments[-2 * len(flags) :: 2] == flags else arguments
 
     def channels(self) -> dict[str, Path]:
         listed = self._config("inputdataconfig", "SM_INPUT_DATA_CONFIG")
+        if "sm_drivers" in listed:  # the SDK ships its own scripts, and the user's, as channels
+            listed = {name: channel for name, channel in listed.items() if name not in ("sm_drivers", "code")}
         for name, channel in listed.items():
             if channel.get("TrainingInputMode") == "Pipe":
                 raise InputError(
@@ -74,16 +79,32 @@ class SageMaker:
         return settings.get("S3DistributionType") == "ShardedByS3Key" and len(self.hosts()[0]) > 1
 
     def hosts(self) -> tuple[list[str], str]:
-        """Those that train together, and this one."""
+        """Those that train together, and this one, which in a mixed cluster need not be among them."""
         resources = self._config("resourceconfig", "SM_RESOURCE_CONFIG")
         hosts = resources.get("hosts") or _parsed(self.environment.get("SM_HOSTS")) or ["algo-1"]
         current = resources.get("current_host") or self.environment.get("SM_CURRENT_HOST", hosts[0])
-        for group in resources.get("instance_groups", ()):  # in a mixed cluster, the other groups have other work
-            if current in group.get("hosts", ()):
-                hosts = [host for host in hosts if host in group["hosts"]]
         if current not in hosts:
             raise InputError(f"resourceconfig.json: the current host '{current}' is not among the hosts {hosts}.")
+        if len(groups := resources.get("instance_groups", ())) > 1:
+            chosen = {host for group in self._training_groups(groups) for host in group.get("hosts", ())}
+            hosts = [host for host in hosts if host in chosen]
         return hosts, current
+
+    def _training_groups(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Those that the job names; else the only one with GPUs."""
+        given = self._config("hyperparameters", "SM_HPS")
+        wanted = _parsed(given.get("instance_group") or given.get("sagemaker_distribution_instance_groups"))
+        if wanted:
+            names = wanted if isinstance(wanted, list) else [str(wanted)]
+            chosen = [group for group in groups if group.get("instance_group_name") in names]
+        else:
+            chosen = [group for group in groups if re.match(r"ml\.[gp]r?\d", group.get("instance_type", ""))]
+        if not chosen or (len(chosen) > 1 and not wanted):
+            raise InputError(
+                f"This job has the instance groups {abridge(group.get('instance_group_name') for group in groups)}. "
+                "Name the one that trains in the hyperparameter 'instance_group'."
+            )
+        return chosen
 
     def first_rank_info(self, processes: int) -> RankInfo:
         """The first of this host's processes."""
