@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from samestep.checkpoint.weights import load_weights
     from samestep.data.cache import cached
+    from samestep.data.current_step import current_step
+    from samestep.data.mixture import Mixture
     from samestep.engine.trainer import Trainer
     from samestep.errors import InputError, RunError, SampleError, Stopped
     from samestep.task import Collect, Job, Mean, Phase, Sum, Task
@@ -16,6 +18,7 @@ __all__ = [
     "InputError",
     "Job",
     "Mean",
+    "Mixture",
     "Phase",
     "RunError",
     "SampleError",
@@ -25,12 +28,15 @@ __all__ = [
     "Trainer",
     "__version__",
     "cached",
+    "current_step",
     "load_weights",
 ]
 
 # Loaded on first use: the command line checks a config before it pays for importing PyTorch.
 _HOMES = {
     "cached": "data.cache",
+    "current_step": "data.current_step",
+    "Mixture": "data.mixture",
     "load_weights": "checkpoint.weights",
     "Trainer": "engine.trainer",
     "__version__": "version",

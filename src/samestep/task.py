@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -312,7 +312,7 @@ class ImportedState:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A task with its data: map-style data sets, of which `val` may be a dict of several."""
+    """A task with its data sets, of which `val` may be a dict of several."""
 
     task: Task
     train: Any = None
@@ -329,6 +329,8 @@ class Job:
     """Renames the keys of the state dict that `init_from` has read, if they are those of another program."""
     sort_key: Callable[[int], Any] | None = None
     """From a training sample's index to, say, its length. Each batch is sorted by it before it is cut up."""
+    sample_weights: Any = None
+    """A number for each training sample. Samples are then drawn with replacement, in proportion to it."""
     harmless_options: Sequence[str] = ()
     """The recipe's options that do not alter the steps, and so may change on resume. Dots lead into nested ones."""
     optimizer: Callable[[nn.Module], Any] | None = None
@@ -368,12 +370,22 @@ def validation_sets(job: Job) -> dict[str, Any]:
     return {} if job.val is None else {"": job.val}
 
 
+def is_stream(dataset: Any) -> bool:
+    """Whether it can only be read from its start."""
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, torch.utils.data.IterableDataset) or (isinstance(dataset, Iterable) and not is_indexed)
+
+
 def _check_dataset(dataset: Any, role: str) -> None:
-    streams = isinstance(dataset, torch.utils.data.IterableDataset)
-    if streams or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise InputError(
-            f"The {role} is a {type(dataset).__name__}. samestep chooses the samples of each step itself, "
-            "so it needs a map-style data set (with __len__ and __getitem__), not a loader or a stream."
-        )
+    found = f"The {role} is a {type(dataset).__name__}."
+    if isinstance(dataset, torch.utils.data.DataLoader):
+        raise InputError(f"{found} samestep makes the batches itself, so it needs the data set, and not a loader.")
+    is_used_up = isinstance(dataset, Iterator) and type(dataset).__module__ in ("builtins", "itertools", "_io")
+    if is_used_up or isinstance(dataset, set | frozenset):
+        raise InputError(f"{found} A run must be able to read it again in the same order: give it a data set.")
+    if is_stream(dataset) or getattr(dataset, "is_prepared_later", False):
+        return
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise InputError(f"{found} A data set needs __len__ and __getitem__, or else __iter__.")
     if len(dataset) == 0:
         raise InputError(f"The {role} is empty.")

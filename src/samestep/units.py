@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field, PlainSerializer, PlainValidator
 
+from samestep.pace import Pace
+
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600}
 _WORK = ("steps", "epochs", "samples")
 _SHORT = {"s": "seconds", "sec": "seconds", "m": "minutes", "min": "minutes", "h": "hours", "%": "percent"}
@@ -21,6 +23,17 @@ class RunSize:
     batch_size: int
     steps_per_epoch: int
     total_steps: int
+    pace: Pace | None = None
+    """Only where the batch size is not the same at every step."""
+
+    def batch_size_at(self, step: int) -> int:
+        return self.pace.place(step).batch_size if self.pace else self.batch_size
+
+    def samples_in(self, steps: int) -> int:
+        return self.pace.place(steps).seen if self.pace else steps * self.batch_size
+
+    def epochs_in(self, steps: int) -> float:
+        return float(self.pace.done(steps, "epochs")) if self.pace else steps / self.steps_per_epoch
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,8 @@ class Quantity:
         return float(self.amount * _SECONDS[self.unit])
 
     def exact_steps(self, size: RunSize) -> Fraction:
+        if size.pace and self.unit in ("epochs", "samples"):
+            return size.pace.steps_for(self.amount, self.unit)
         steps_per_unit = {
             "steps": Fraction(1),
             "epochs": Fraction(size.steps_per_epoch),
@@ -60,8 +75,12 @@ class StepInterval:
 
     def __init__(self, interval: Quantity, size: RunSize) -> None:
         self._numerator, self._denominator = interval.exact_steps(size).as_integer_ratio()
+        self._interval, self._pace = interval, size.pace if interval.unit in ("epochs", "samples") else None
 
     def ends_at(self, steps_done: int) -> bool:
+        if self._pace and steps_done > 0:
+            before, now = (self._pace.done(step, self._interval.unit) for step in (steps_done - 1, steps_done))
+            return before // self._interval.amount < now // self._interval.amount
         return steps_done > 0 and steps_done * self._denominator % self._numerator < self._denominator
 
 

@@ -4,20 +4,22 @@ import collections
 import math
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep.config.schema import Config
-from samestep.data.order import DataOrder, permuted
+from samestep.data.order import DataOrder
+from samestep.data.permutation import permuted
 from samestep.randomness import derive
 from small_tasks import DATA, Fit, train
 
 
 @given(st.integers(1, 300) | st.integers(65_530, 70_000), st.integers(0, 2**64 - 1))
 def test_the_order_is_a_permutation(length, key):
-    assert sorted(permuted(length, key, 0, length)) == list(range(length))
+    assert sorted(permuted(length, key, np.arange(length))) == list(range(length))
 
 
 @pytest.mark.parametrize("length", [103, 70_001])
@@ -34,7 +36,7 @@ def test_an_epoch_takes_each_sample_once_and_any_step_can_be_sought(length):
 @pytest.mark.parametrize("length", [4, 100_000])
 def test_the_shuffle_is_even(length):
     """Which quarter the first two samples come from, over many keys: a chi-squared test at the 0.1% level."""
-    pairs = [tuple(4 * i // length for i in permuted(length, derive(key)[0], 0, 2)) for key in range(1200)]
+    pairs = [tuple(4 * i // length for i in permuted(length, derive(key)[0], np.arange(2))) for key in range(1200)]
     cells = 12 if length == 4 else 16
     counts = collections.Counter(pairs)
     assert len(counts) == cells

@@ -1,5 +1,6 @@
 """Which samples each process is given, in training and in evaluation."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +9,10 @@ from hypothesis import strategies as st
 import samestep
 from samestep.data.assignment import DataAssignment, Split
 from samestep.data.order import DataOrder
-from samestep.data.source import BatchSource, LoaderOptions, ValidationSource
+from samestep.data.sequences import Arrangement
+from samestep.data.settings import ShuffleSettings
+from samestep.data.source import IndexedSource, LoaderOptions, ValidationSource
+from samestep.pace import Pace, Stage
 from thread_world import on_ranks, one_process
 
 
@@ -29,7 +33,7 @@ class Drawing:
 
 def make_source(sizes, rank=0, processes=1, unreadable=(), **options):
     order, world = DataOrder(30, sizes, 0), one_process(rank, processes)
-    return BatchSource(Drawing(30, unreadable), 30, order, len(sizes), LoaderOptions(**options), world)
+    return IndexedSource(Drawing(30, unreadable), 30, order, len(sizes), LoaderOptions(**options), world)
 
 
 def load(source, steps):
@@ -84,6 +88,11 @@ def assign(world, train=1, val=1, split=Split()):  # noqa: B008
     return DataAssignment(samestep.Job(samestep.Task(), range(train), range(val)), world, split)
 
 
+def training_order(assignment, sizes):
+    pace = Pace(assignment.epoch_length(sizes), [Stage(0, sum(sizes))])
+    return assignment.training_order(sizes, pace, Arrangement(0, ShuffleSettings(), np.zeros(1, int)))
+
+
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=3), st.integers(1, 2), st.integers(1, 7), st.booleans())
 def test_evaluation_reads_each_sample_of_each_share_once(lengths, local_size, batch_size, is_split):
     def read(world):
@@ -107,7 +116,7 @@ def test_evaluation_reads_each_sample_of_each_share_once(lengths, local_size, ba
 def test_hosts_with_shares_of_their_own_agree_on_an_epoch_that_repeats_no_sample(caplog):
     def epoch(world):
         assignment = assign(world, train=[25, 13][world.rank // 2], split=Split(train=True))
-        order = assignment.training_order([3, 3, 2, 2], seed=0)
+        order = training_order(assignment, [3, 3, 2, 2])
         steps = range(order.steps_per_epoch)
         return assignment.train_length, [order.micro_batch(step, world.rank) for step in steps]
 
@@ -124,6 +133,6 @@ def test_all_hosts_refuse_a_batch_that_one_cannot_fill(sizes, message):
     def order(world):
         assignment = assign(world, train=[9, 3][world.rank], split=Split(train=True))
         with pytest.raises(samestep.InputError, match=f"host 1 would {message}"):
-            assignment.training_order(sizes, seed=0)
+            training_order(assignment, sizes)
 
     on_ranks(2, order, hosts=2)

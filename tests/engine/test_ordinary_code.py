@@ -224,7 +224,7 @@ def test_state_that_needs_pickle_is_refused_before_training(tmp_path):
 
 
 def test_a_loader_in_place_of_a_data_set_is_explained():
-    with pytest.raises(samestep.InputError, match="map-style"):
+    with pytest.raises(samestep.InputError, match="not a loader"):
         samestep.Job(ordinary.Rare(), torch.utils.data.DataLoader(ordinary.data()))
 
 

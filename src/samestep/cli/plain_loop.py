@@ -34,7 +34,7 @@ class PlainLoop:
         run, state = self._run, self._state
         with run.backend_flags.applied(), run.batches.loading(range(state.step, run.size.total_steps)):
             for step in range(state.step, run.size.total_steps):
-                micro_batches = run.batches.next(step)
+                micro_batches = [micro for micro in run.batches.next(step) if not micro.is_padding]
                 run.seed(step, "before_step")
                 self._task.before_step()
                 for phase in state.phases:

@@ -61,12 +61,14 @@ class Attempt(TrainCommand):
     def perform(self, spec: "RunSpec", world: "World") -> int:
         from torch.utils.data import Subset
 
+        from samestep.data.streams.validation import as_map_style
         from samestep.task import validation_sets
 
         job, count = spec.job, self.val_samples
+        whole = {name: as_map_style(data) for name, data in validation_sets(job).items()}
         val = {
             name: Subset(data, [n * len(data) // count for n in range(count)]) if len(data) > count else data
-            for name, data in validation_sets(job).items()
+            for name, data in whole.items()
         }
         before = suspects.survey(job)
         status = super().perform(replace(spec, job=replace(job, val=val or None, observer=None)), world)

@@ -27,7 +27,9 @@ from samestep.units import Quantity
 # What a group may be given as, besides a mapping.
 _SHORT_FORMS = {
     **dict.fromkeys(("optimizer", "schedule", "init_from"), ("string",)),
-    **dict.fromkeys(("ema", "profile", "adaptive_accumulation", "tensorboard", "wandb", "mlflow"), ("boolean",)),
+    **dict.fromkeys(
+        ("ema", "profile", "shuffle", "adaptive_accumulation", "tensorboard", "wandb", "mlflow"), ("boolean",)
+    ),
     "shared_batch_norm": ("boolean", "integer", "string"),
     "every": ("integer", "string"),
 }

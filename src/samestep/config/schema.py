@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 from samestep.checkpoint.settings import CheckpointSettings, InitSettings
 from samestep.config.direction import usual_mode
 from samestep.config.limits import check_limits
+from samestep.data.settings import BatchWarmupSettings, ShuffleSettings
 from samestep.logs.settings import LogSettings, ProfileSettings
 from samestep.optim.settings import EmaSettings, OptimizerSettings, PhaseSettings, ScheduleSettings
 from samestep.parallel.settings import SharedBatchNormSettings
@@ -93,6 +94,14 @@ class Config(Settings):
     micro_batch_size: PositiveCount | None = None
     """Samples in one forward pass. By default the batch is cut as evenly as it goes into parts of at most 32.
     With any other size, the last part is the short one."""
+    batch_warmup: BatchWarmupSettings | None = None
+    """The batch grows evenly to `batch_size`. Its micro-batches are smaller meanwhile."""
+    shuffle: ShuffleSettings | None = None
+    """`false` takes the samples in order; these keys shuffle them by blocks."""
+    sort_window: Interval | None = None
+    """The job's `sort_key` orders this many batches together, such as `50 steps`. By default, each by itself."""
+    lanes: PositiveCount | None = None
+    """Into how many parts a stream that can split itself is split. By default one for each micro-batch, up to 64."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """`bf16` and `fp16` use autocast; `fp16` also scales the loss."""
     bitwise: bool = False
@@ -158,6 +167,8 @@ class Config(Settings):
         given = {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
         for key in ("ema", "profile"):
             given |= {key: switched(given[key])} if key in given else {}
+        if isinstance(given.get("shuffle"), bool):
+            given["shuffle"] = None if given["shuffle"] else {"enabled": False}
         if given.get("shared_batch_norm") is False:
             del given["shared_batch_norm"]
         if isinstance(given.get("phases"), dict):
@@ -169,6 +180,8 @@ class Config(Settings):
         check_limits(self.batch_size, self.micro_batch_size or LARGEST_DEFAULT_MICRO_BATCH, self.workers, self.threads)
         if self.epochs is not None and self.steps is not None:
             raise SettingError("steps", "the run's length is given twice. Keep either 'epochs' or 'steps'")
+        if self.batch_warmup is not None and self.batch_warmup.start > self.batch_size:
+            raise SettingError("batch_warmup.start", f"the batch grows from here to batch_size, {self.batch_size}")
         if self.eval.min_delta and self.eval.patience is None:
             raise SettingError("eval.min_delta", "it is for early stopping, which needs eval.patience")
         if self.eval.weights == "ema" and self.ema is None:

@@ -5,15 +5,26 @@ ranks' micro-batches from its own share, and the result then depends on the host
 """
 
 import logging
-from dataclasses import dataclass
+import zlib
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from samestep.data.blocks import Blocks, BlockShuffled
+from samestep.data.indexed import IndexedData, blocks_of, sequence_of
+from samestep.data.mixture import Mixture
 from samestep.data.order import DataOrder
+from samestep.data.sequences import Arrangement, Weighted
 from samestep.errors import InputError
+from samestep.pace import Pace, Place
 from samestep.parallel import tree
 from samestep.parallel.world import World
 from samestep.randomness import derive
-from samestep.task import Job, validation_sets
+from samestep.task import Job, is_stream, validation_sets
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +53,22 @@ class EvaluationShare:
         return list(range(start, min(start + self.batch_size, self.length)))
 
 
+def positions_of(rank: int, processes: int, num_micro_batches: int) -> range:
+    """The micro-batches of each step that a process is dealt."""
+    return tree.share(num_micro_batches, rank, processes)
+
+
 class _HostOrder(DataOrder):
     """The micro-batches at `positions` alone, from one host's share."""
 
-    def __init__(self, length: int, sizes: list[int], positions: range, *others: Any) -> None:
-        super().__init__(length, [sizes[position] for position in positions], *others)
-        self._positions = positions
+    def __init__(self, length: int, sizes: list[int], positions: list[int], seed: int, **others: Any) -> None:
+        super().__init__(length, [sizes[position] for position in positions], seed, **others)
+        self._positions, self._share = positions, Fraction(self.batch_size, sum(sizes))
+        self.steps_per_epoch = self.pace.length // sum(sizes)
+
+    def place(self, step: int) -> Place:
+        epoch, offset, seen, _ = self.pace.place(step)
+        return Place(epoch, int(offset * self._share), int(seen * self._share), self.batch_size)
 
     def micro_batch(self, step: int, position: int) -> list[int]:
         # Another host's position is asked for only to try the task out, or for a pass that is thrown away.
@@ -55,17 +76,24 @@ class _HostOrder(DataOrder):
 
 
 class DataAssignment:
-    def __init__(self, job: Job, world: World, split: Split) -> None:
+    def __init__(self, job: Job, world: World, split: Split, stream_length: int | None = None) -> None:
         """A collective if any data is split."""
-        self._world, self._split, self._sort_key = world, split, job.sort_key
-        own = (
-            0 if job.train is None else len(job.train),
-            {name: len(data) for name, data in validation_sets(job).items()},
-        )
+        self._world, self._split, self._job = world, split, job
+        self.contents: dict[str, Any] = {}
+        """What is known of the data beyond its length. All processes must agree on it, and so must a resume."""
+        with world.together():
+            length = 0 if job.train is None else stream_length if is_stream(job.train) else len(job.train)
+            self._weights = None if job.train is None else _checked_weights(job, length or 0)
+        own = (length or 0, {name: len(data) for name, data in validation_sets(job).items()})
         by_host = world.gather(own)[:: world.rank_info.local_size] if split.train or split.val else [own]
         self._train_lengths = [lengths[0] for lengths in (by_host if split.train else [own])]
         self._val_lengths = [lengths[1] for lengths in (by_host if split.val else [own])]
         self.train_length = sum(self._train_lengths) or None
+        sets = {} if split.val else {f"validation data {n}".strip(): data for n, data in validation_sets(job).items()}
+        sets |= {} if split.train else {"training data": job.train}
+        self.contents |= {name: data.describe() for name, data in sets.items() if isinstance(data, IndexedData)}
+        if self._weights is not None and not split.train:
+            self.contents["checksum of sample_weights"] = f"{zlib.crc32(self._weights.data):08x}"
 
     def val_length(self, name: str) -> int:
         return sum(lengths[name] for lengths in self._val_lengths)
@@ -77,32 +105,52 @@ class DataAssignment:
             return 0, world.rank, world.size
         return world.rank // world.rank_info.local_size, world.rank_info.local_rank, world.rank_info.local_size
 
-    def training_order(self, sizes: list[int], seed: int) -> DataOrder:
+    def _host_positions(self, count: int) -> list[list[int]]:
+        size, local_size = self._world.size, self._world.rank_info.local_size
+        hosts = (range(first, first + local_size) for first in range(0, size, local_size))
+        return [sorted(position for rank in ranks for position in positions_of(rank, size, count)) for ranks in hosts]
+
+    def epoch_length(self, sizes: list[int]) -> int:
+        """The samples that an epoch can take from."""
         if not self._split.train:
             if (length := self._train_lengths[0]) < sum(sizes):
                 raise InputError(
                     f"batch_size is {sum(sizes)}, but the training set has only {length} samples. "
                     f"Set batch_size to {length} or less."
                 )
-            return DataOrder(length, sizes, seed, sort_key=self._sort_key)
-        host, _, readers = self._place(True)
-        starts = [tree.share(len(sizes), rank, self._world.size).start for rank in range(0, self._world.size, readers)]
-        positions = [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(sizes)], strict=True)]
-        takes = [sum(sizes[position] for position in own) for own in positions]
+            return length
+        takes = [sum(sizes[position] for position in own) for own in self._host_positions(len(sizes))]
         for number, (take, length) in enumerate(zip(takes, self._train_lengths, strict=True)):
             if not 0 < take <= length:
                 raise InputError(
                     f"The data is split among the hosts, and host {number} would take {take} of its {length} samples "
                     "in each step. Choose batch_size and micro_batch_size so that it takes some, and has enough."
                 )
-        steps = min(length // take for take, length in zip(takes, self._train_lengths, strict=True))
+        length = min(length * sum(sizes) // take for take, length in zip(takes, self._train_lengths, strict=True))
         logger.warning(
             "The training data is split among the hosts, so the result depends on their number and on the split, and "
             "a resume is exact only with the same split. An epoch follows the shortest share: %d steps.",
-            steps,
+            length // sum(sizes),
         )
-        own_seed = derive(seed, "host", host)[0]
-        return _HostOrder(self._train_lengths[host], sizes, positions[host], own_seed, steps, self._sort_key)
+        return length
+
+    def training_order(self, sizes: list[int], pace: Pace, arrangement: Arrangement) -> DataOrder:
+        host, data = self._place(self._split.train)[0], self._job.train
+        if self._split.train:  # a host has all of its share at hand, so one lane will do
+            arrangement = replace(arrangement, seed=derive(arrangement.seed, "host", host)[0], lanes=np.zeros(1, int))
+        sequence = sequence_of(data, arrangement) if self._weights is None else self._weighted(arrangement)
+        others: Any = {"pace": pace, "sequence": sequence, "lanes": arrangement.lanes, "sort_key": self._job.sort_key}
+        if self._split.train:
+            return _HostOrder(len(data), sizes, self._host_positions(len(sizes))[host], arrangement.seed, **others)
+        return DataOrder(len(data), sizes, arrangement.seed, **others)
+
+    def _weighted(self, arrangement: Arrangement) -> Weighted:
+        assert self._weights is not None
+        sequence = Weighted(self._weights, arrangement.seed)
+        if (blocks := blocks_of(self._job.train, arrangement.shuffle)) is not None:
+            slots = Blocks(sequence.slot_edges(blocks.edges), blocks.window)
+            sequence.draw_by(BlockShuffled(slots, arrangement.lanes, arrangement.seed))
+        return sequence
 
     def evaluation_share(self, name: str, batch_size: int, *, trial: bool) -> EvaluationShare:
         host, rank, readers = self._place(self._split.val)
@@ -111,3 +159,26 @@ class DataAssignment:
         numbers = range(first + own.start, first + own.stop)
         turns = -(-max(counts) // readers)
         return EvaluationShare(sum(counts), turns, numbers, first, batch_size, self._val_lengths[host][name])
+
+
+def _checked_weights(job: Job, length: int) -> NDArray[np.float64] | None:
+    if (given := job.sample_weights) is None:
+        return None
+    if isinstance(job.train, Mixture):
+        raise InputError("A Mixture draws by its own weights, so the job cannot have sample_weights too.")
+    try:
+        weights = np.ascontiguousarray(
+            given.detach().cpu().double() if isinstance(given, Tensor) else given, np.float64
+        )
+    except (TypeError, ValueError):
+        raise InputError(f"sample_weights must be a list or array of numbers, not {repr(given)[:60]}.") from None
+    if weights.shape != (length,):
+        raise InputError(
+            f"sample_weights has the shape {weights.shape}, and needs one number for each of the {length} training "
+            "samples. From the weights of classes: class_weights[labels]."
+        )
+    if len(faulty := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+        raise InputError(f"sample_weights[{faulty[0]}] is {weights[faulty[0]]}. Each must be finite and not negative.")
+    if not 0 < weights.sum() < np.inf:
+        raise InputError(f"The sample_weights add up to {weights.sum()}, so nothing can be drawn.")
+    return weights

@@ -48,7 +48,7 @@ def stream(
             _warn_once(f"Going on without loader workers, which is slower: {limit}")
     for request in itertools.chain(unanswered, requests):
         # One thread as in a worker, since a kernel's rounding depends on the threads.
-        with _one_thread() if bitwise and torch.get_num_threads() > 1 else contextlib.nullcontext():
+        with one_thread() if bitwise and torch.get_num_threads() > 1 else contextlib.nullcontext():
             loaded = reader.read(request)
         yield loaded
 
@@ -78,7 +78,7 @@ def _warn_once(text: str) -> None:
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -87,7 +87,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _start_worker(parent_pid: int, from_main_thread: bool, worker_id: int) -> None:
+def start_worker(parent_pid: int, from_main_thread: bool, worker_id: int) -> None:
     # A signal to the process group is for the ranks, which need their workers to finish the step.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -135,7 +135,7 @@ def _start_workers(
             num_workers=workers,
             prefetch_factor=for_each,
             pin_memory=pin,
-            worker_init_fn=functools.partial(_start_worker, os.getpid(), from_main_thread),
+            worker_init_fn=functools.partial(start_worker, os.getpid(), from_main_thread),
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             generator=torch.Generator(),  # or it would draw from the global one
         )

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from samestep.data.batches import collate, map_tensors
+from samestep.data.current_step import at_step
+from samestep.data.indexed import IndexedData, SourceError
 from samestep.errors import InputError, RunError, SampleError, describe
 from samestep.randomness import derive, seed_generators
 
@@ -21,6 +23,7 @@ class Request(NamedTuple):
     key: tuple[int | str, ...]
     """Where in the run the batch stands; it seeds the reading."""
     indices: list[int]
+    step: int = 0
 
 
 class BadSample(NamedTuple):
@@ -58,8 +61,8 @@ class BatchReader:
     collate: Callable[[list[Any]], Any] | None
     seed: int
     skip_bad: bool
-    replace_bad: bool
-    """Training keeps its batch size; validation leaves the sample out."""
+    replacement: Callable[[int, int], int] | None
+    """From a bad sample and a draw to another sample. Training keeps its batch size; validation leaves it out."""
 
     def __getitem__(self, request: Request) -> Loaded:
         try:
@@ -71,8 +74,9 @@ class BatchReader:
             return Loaded(None, [], [], (InputError if isinstance(error, InputError) else RunError)(describe(error)))
 
     def read(self, request: Request) -> Loaded:
-        samples, indices, bad = self._read_at_once(request) or self._read_one_by_one(request)
-        return Loaded((self.collate or collate)(samples) if indices else None, indices, bad)
+        with at_step(request.step):
+            samples, indices, bad = self._read_at_once(request) or self._read_one_by_one(request)
+            return Loaded((self.collate or collate)(samples) if indices else None, indices, bad)
 
     def _read_at_once(self, request: Request) -> tuple[list[Any], list[int], list[BadSample]] | None:
         if not getattr(self.dataset, "__getitems__", None):
@@ -80,6 +84,8 @@ class BatchReader:
         seed_generators(self.seed, *request.key)
         try:
             return self.dataset.__getitems__(request.indices), request.indices, []
+        except SourceError:
+            raise
         except Exception:
             return None  # read again one by one, to learn which sample it was
 
@@ -93,26 +99,26 @@ class BatchReader:
                     samples.append(self.dataset[index])
                     indices.append(index)
                     break
-                except (InputError, MemoryError):
+                except (InputError, SourceError, MemoryError):
                     raise
                 except Exception as error:
                     if not self.skip_bad:
                         raise self._stop(index, error) from None
                     bad.append(self._note(index, error))
-                if not self.replace_bad:
+                if self.replacement is None:
                     break
                 attempt += 1
                 if attempt == _MOST_REPLACEMENTS:
                     raise RunError(
                         f"{attempt} samples in a row cannot be read, too many for bad_samples=skip: {bad[-1]}"
                     )
-                index = derive(self.seed, *request.key, "replace", place, attempt)[0] % len(self.dataset)
+                index = self.replacement(index, derive(self.seed, *request.key, "replace", place, attempt)[0])
         return samples, indices, bad
 
     def _note(self, index: int, error: Exception) -> BadSample:
         reason = error.reason if isinstance(error, SampleError) else f"{type(error).__name__}: {error}"
         named = error.filename if isinstance(error, SampleError | OSError) else None
-        return BadSample(self.name, index, str(named) if named else _file_of(self.dataset, index), reason)
+        return BadSample(self.name, index, str(named) if named else file_of(self.dataset, index), reason)
 
     def _stop(self, index: int, error: Exception) -> RunError:
         text = f"Cannot read {self._note(index, error)}\n"
@@ -125,10 +131,21 @@ class BatchReader:
         return RunError(text + "Mend the sample, or set bad_samples=skip to train without it.")
 
 
-def _file_of(dataset: Any, index: int) -> str | None:
+def refuse_known_fault(dataset: IndexedData, name: str) -> None:
+    """What the indexing has found must not wait for its step."""
+    if (index := dataset.first_fault()) is not None:
+        try:
+            BatchReader(dataset, name, list, 0, skip_bad=False, replacement=None).read(Request((), [index]))
+        except RunError as error:
+            raise InputError(str(error)) from None
+
+
+def file_of(dataset: Any, index: int) -> str | None:
     """Data sets of files mostly keep their list under one of these names."""
+    if isinstance(dataset, IndexedData):
+        return dataset.locate(index)
     if isinstance(dataset, torch.utils.data.Subset):
-        return _file_of(dataset.dataset, int(dataset.indices[index]))
+        return file_of(dataset.dataset, int(dataset.indices[index]))
     for name in ("samples", "files", "paths"):
         listing = getattr(dataset, name, None)
         if isinstance(listing, list | tuple) and len(listing) == len(dataset):

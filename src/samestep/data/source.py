@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.data import loader
-from samestep.data.assignment import DataAssignment, EvaluationShare
+from samestep.data.assignment import DataAssignment, EvaluationShare, positions_of
 from samestep.data.batches import Copier, to_device
+from samestep.data.current_step import at_step, set_current_step
 from samestep.data.order import DataOrder
-from samestep.data.reading import BadSample, BatchReader, Loaded, Request
-from samestep.parallel import tree
+from samestep.data.reading import BadSample, BatchReader, Loaded, Request, file_of
 from samestep.parallel.world import World
 
 
@@ -21,7 +21,8 @@ class MicroBatch:
     indices: list[int]
     batch: Any
     is_padding: bool = False
-    """It has no weight, and is run only because sharded processes must all make the same number of passes."""
+    """It has no weight, and is run only to keep in step: sharded processes must all make the same number of passes,
+    and the sum over micro-batches needs every position, also one that a warm-up's small batch does not reach."""
     outputs: dict[str, Any] = field(default_factory=dict)
     """What the step's earlier phases have returned for it."""
 
@@ -41,8 +42,8 @@ class LoaderOptions:
     pads: bool = False
     """Whether every process must make as many passes as the busiest."""
 
-    def reader(self, dataset: Any, name: str, *, training: bool) -> BatchReader:
-        return BatchReader(dataset, name, self.collate, self.seed, self.skip_bad, replace_bad=training)
+    def reader(self, dataset: Any, name: str, replacement: Callable[[int, int], int] | None = None) -> BatchReader:
+        return BatchReader(dataset, name, self.collate, self.seed, self.skip_bad, replacement)
 
     def stream(
         self, reader: BatchReader, requests: Iterable[Request], most_workers: int, ahead: int
@@ -54,57 +55,98 @@ class LoaderOptions:
 
 
 class BatchSource:
-    """Training batches from a map-style data set. They follow from the step alone, so there is no state to save."""
+    """This process's training batches. By itself, that of a job which is only evaluated."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        num_samples: int,
-        order: DataOrder | None,
-        num_micro_batches: int,
-        options: LoaderOptions,
-        world: World,
-    ) -> None:
-        """A job that is only evaluated has no `order`."""
-        self._reader = options.reader(dataset, "training", training=True)
+    def __init__(self, num_samples: int, num_micro_batches: int, options: LoaderOptions, world: World) -> None:
         self.num_samples = num_samples
         """On all hosts together."""
-        self._order, self._options, self._world = order, options, world
-        self.positions = tree.share(num_micro_batches, world.rank, world.size)
+        self._options, self._world = options, world
+        self.positions = positions_of(world.rank, world.size, num_micro_batches)
         """This process's micro-batches in every step."""
         padding = -(-num_micro_batches // world.size) - len(self.positions) if options.pads else 0
         self._passes = [*self.positions, *[0] * padding]
         self.bad_samples: list[BadSample] = []
         """Those that were skipped, until the loop takes them."""
 
+    def read(self, step: int, position: int) -> Any:
+        """Any micro-batch, read now. No collective."""
+        raise NotImplementedError
+
+    def locate(self, index: int) -> str | None:
+        """The file of a training sample, with its key or line, where that is known."""
+        return None
+
+    def loading(self, steps: range) -> contextlib.AbstractContextManager[None]:
+        """Loads ahead for `next`, which must be asked for these steps in order."""
+        return contextlib.nullcontext()
+
+    def next(self, step: int) -> list[MicroBatch]:
+        raise NotImplementedError
+
+    def cursors(self) -> dict[str, Any] | None:
+        """A collective. What a checkpoint must hold, if the batches do not follow from the step."""
+        return None
+
+    def logged_values(self, step: int) -> dict[str, float]:
+        return {}
+
+
+class IndexedSource(BatchSource):
+    """Batches from a map-style data set. They follow from the step alone."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        num_samples: int,
+        order: DataOrder,
+        num_micro_batches: int,
+        options: LoaderOptions,
+        world: World,
+    ) -> None:
+        super().__init__(num_samples, num_micro_batches, options, world)
+        self._order, self._reader = order, options.reader(dataset, "training", order.sequence.replacement)
+
     def _request(self, step: int, position: int) -> Request:
-        assert self._order is not None
-        return Request((step, position, "load"), self._order.micro_batch(step, position))
+        """A position that has no samples gets those of the first, for a pass that is thrown away."""
+        indices = self._order.micro_batch(step, position) or self._order.micro_batch(step, 0)
+        return Request((step, position, "load"), indices, step)
 
     def read(self, step: int, position: int) -> Any:
-        """Any micro-batch, read now."""
-        loaded = self._options.stream(self._reader, [self._request(step, position)], most_workers=1, ahead=1)
-        with contextlib.closing(loaded):
-            return to_device(next(loaded).batch, self._world.device)
+        return self.read_micro_batch(step, position).batch
+
+    def read_micro_batch(self, step: int, position: int) -> MicroBatch:
+        """With the samples that it holds."""
+        stream = self._options.stream(self._reader, [self._request(step, position)], most_workers=1, ahead=1)
+        with contextlib.closing(stream):
+            loaded = next(stream)
+        is_padding = position >= self._order.filled_positions(step)
+        return MicroBatch(position, loaded.indices, to_device(loaded.batch, self._world.device), is_padding)
+
+    def locate(self, index: int) -> str | None:
+        return file_of(self._reader.dataset, index)
 
     @contextlib.contextmanager
     def loading(self, steps: range) -> Iterator[None]:
-        """Loads ahead for `next`, which must be asked for these steps in order."""
         requests = (self._request(step, position) for step in steps for position in self._passes)
         self._copier = Copier(self._world.device)
         self._loaded = self._options.stream(self._reader, requests, self._options.workers, 2 * len(self._passes))
-        with contextlib.closing(self._loaded):
+        with contextlib.closing(self._loaded), at_step(steps.start):
             yield
 
     def next(self, step: int) -> list[MicroBatch]:
-        micro_batches = []
+        micro_batches, filled = [], self._order.filled_positions(step)
+        set_current_step(step)
         for turn, position in enumerate(self._passes):
             self._world.watchdog.beat("loading", step)
             loaded = next(self._loaded)
             self.bad_samples += loaded.bad
-            is_padding = turn >= len(self.positions)
+            is_padding = turn >= len(self.positions) or position >= filled
             micro_batches.append(MicroBatch(position, loaded.indices, self._copier.copy(loaded.batch), is_padding))
         return micro_batches
+
+    def logged_values(self, step: int) -> dict[str, float]:
+        values = self._order.sequence.logged_values(self._order.place(step).seen)
+        return {f"data/{name}": value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -114,6 +156,8 @@ class ValidationSource:
     assignment: DataAssignment
     batch_size: int
     options: LoaderOptions
+    step: Callable[[], int] = int
+    """The steps done, for `current_step`."""
 
     @staticmethod
     def label(name: str) -> str:
@@ -125,6 +169,7 @@ class ValidationSource:
     def load(self, name: str, share: EvaluationShare) -> Generator[Loaded, None, None]:
         options = self.options
         padding = [share.first] * (share.turns - len(share.own)) if options.pads else []
-        requests = [Request(("eval", name, number, "load"), share.indices(number)) for number in [*share.own, *padding]]
-        reader = options.reader(self.datasets[name], self.label(name), training=False)
-        return options.stream(reader, requests, most_workers=len(requests), ahead=2)
+        numbers, dataset = [*share.own, *padding], self.datasets[name]
+        requests = [Request(("eval", name, number, "load"), share.indices(number), self.step()) for number in numbers]
+        most_workers = min(len(requests), getattr(dataset, "_samestep_most_workers", len(requests)))
+        return options.stream(options.reader(dataset, self.label(name)), requests, most_workers, ahead=2)

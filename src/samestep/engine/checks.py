@@ -131,7 +131,7 @@ def announce(
         "Training %s parameters on %s samples for %s steps (%.3g epochs), in batches of %d = %d micro-batch(es) "
         "of up to %d.\n%d process(es) on the %s, each with %d thread(s) and %d loader worker(s).",
         *(f"{number:,}" for number in (trainable, num_samples, size.total_steps)),
-        *(size.total_steps / size.steps_per_epoch, config.batch_size, micro_batches, config.micro_batch_sizes[0]),
+        *(size.epochs_in(size.total_steps), config.batch_size, micro_batches, config.micro_batch_sizes[0]),
         *(processes, "CPU" if device.type == "cpu" else "GPU", resources["threads"], resources["workers"]),
     )
     if validation_sets(job):

@@ -185,7 +185,7 @@ class Loop:
             self._log.media(media, "train", step)
 
     def _log_train_line(self) -> None:
-        values = self._metrics.take_values()
+        values = self._metrics.take_values() | self._run.batches.logged_values(self._progress.step)
         self._log.metrics("train", self._progress.step, self._progress.samples_seen, values)
         self._display.train_line(self._position(values["loss"]), values, is_last=self._is_over())
         if time.monotonic() >= self._next_speed_event:
@@ -219,7 +219,7 @@ class Loop:
         if is_best:
             with self._stopwatch.timing("saving"):
                 self._save_weights(store.BEST, settings.weights, in_background=True)
-        epoch = format_number(round(progress.step / self._run.size.steps_per_epoch, 2))
+        epoch = format_number(round(self._run.size.epochs_in(progress.step), 2))
         title = f"Evaluation at step {progress.step} (epoch {epoch})"
         title += ", averaged weights" if settings.weights == "ema" else ""
         self._display.evaluation(title, evaluation.values, settings.monitored, is_best)
@@ -269,6 +269,7 @@ class Loop:
             about = run.description | {
                 "events_offset": self._log.events_offset(),
                 "job_id": run.world.rank_info.launch_id,
+                "cursors": run.batches.cursors(),
             }
             parts = self._state.checkpoint_parts(
                 about, unlogged_sums, run.parallelism, is_writer=checkpointer.is_writer

@@ -25,6 +25,7 @@ def describe_run(job: Job, config: Config, size: RunSize, assignment: DataAssign
         "data": {
             "training samples": assignment.train_length,
             "validation samples": val_samples.get("") if list(val_samples) == [""] else json.dumps(val_samples),
+            **assignment.contents,
             "metadata": json.loads(json.dumps(dict(job.metadata))),
         },
     }

@@ -53,10 +53,15 @@ class GradientScale:
         self.uses_numbers = is_cpu and not fp16
         """Whether a summed `Scalar` is a Python number."""
 
+    def expect(self, batch_size: int) -> None:
+        """The samples of this step, which are fewer in a `batch_warmup`."""
+        self._batch_size = batch_size
+
     def weigh(self, returned: Any, micro: MicroBatch) -> Weight:
         samples = len(micro.indices)
         value = 0 if micro.is_padding else samples if returned is None else self._read(returned)
-        return Weight(value, None if returned is None else value / samples, isinstance(value, Tensor) or value != 0)
+        factor = None if returned is None and not micro.is_padding else value / samples
+        return Weight(value, factor, isinstance(value, Tensor) or value != 0)
 
     def _read(self, weight: Any) -> Scalar:
         if isinstance(weight, Tensor) and weight.device == self._device and not self._is_cpu:

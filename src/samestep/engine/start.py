@@ -24,12 +24,11 @@ from samestep.config.changes import Change
 from samestep.config.schema import Config
 from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, set_channels_last
 from samestep.cpu_kernels.tuning import Tuning
-from samestep.data.assignment import DataAssignment
 from samestep.data.batches import on_cpu
-from samestep.data.source import BatchSource, LoaderOptions, ValidationSource
 from samestep.engine import checks, layers, layout, monitor, resume
 from samestep.engine.backend_flags import BackendFlags, anomaly_mode, autocast, explain_device_error
 from samestep.engine.buffers import Buffers
+from samestep.engine.data import open_data
 from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.imported import load_imported, load_imported_average, read_imported
 from samestep.engine.optimizers import freeze_groups
@@ -47,7 +46,7 @@ from samestep.parallel.shards import default_units, is_sharded, local_part
 from samestep.parallel.world import World
 from samestep.randomness import seed_generators
 from samestep.strides import strides_to_keep
-from samestep.task import Job, Task, context_of, validation_sets
+from samestep.task import Job, Task, context_of
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)
@@ -97,8 +96,8 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
     decisions.setdefault("first_format", store.FORMAT_VERSION)
 
     # 2. The data, and from it the run's length.
-    assignment = DataAssignment(job, world, spec.split)
-    batches, validation, size = _open_data(job, config, assignment, workers, parallelism)
+    earlier_state = stored.state if stored else {}
+    assignment, batches, validation, size = open_data(spec, job, config, earlier_state, decisions, workers, parallelism)
     size = size if to_train else replace(size, total_steps=stored.total_steps if stored else 0)
 
     # 3. All processes must run the same job, and a resumed run must be the one that was stored.
@@ -192,28 +191,6 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
         config, size, world, batches, parallelism, evaluator, backend_flags, seed, precision, resources, description
     )
     return Started(run, state, changes)
-
-
-def _open_data(
-    job: Job, config: Config, assignment: DataAssignment, workers: int, parallelism: Parallelism
-) -> tuple[BatchSource, ValidationSource, RunSize]:
-    world, order, size = parallelism.world, None, RunSize(config.batch_size, 1, 0)
-    if job.train is not None:
-        with world.together():
-            order = assignment.training_order(config.micro_batch_sizes, config.seed)
-        total_steps = config.steps or (config.epochs or 1) * order.steps_per_epoch
-        size = RunSize(config.batch_size, order.steps_per_epoch, total_steps)
-    options = LoaderOptions(
-        collate=job.collate,
-        seed=config.seed,
-        skip_bad=config.bad_samples == "skip",
-        workers=workers,
-        pin_memory=world.device.type == "cuda",
-        bitwise=config.bitwise,
-        pads=isinstance(parallelism, FullySharded),
-    )
-    batches = BatchSource(job.train, assignment.train_length or 0, order, len(config.micro_batch_sizes), options, world)
-    return batches, ValidationSource(validation_sets(job), assignment, config.eval.batch_size or 1, options), size
 
 
 def _initialize(job: Job, seed: Any, world: World) -> None:
@@ -345,7 +322,7 @@ def _resume(
         stored.state["progress"], keeps=lambda position: position in positions or (position >= count and world.is_first)
     )
     state.load_phases(stored.state)
-    if changed & {"eval.monitor", "eval.mode", "eval.weights", "validation samples"}:
+    if changed & {"eval.monitor", "eval.mode", "eval.weights"} or any(key.startswith("validation ") for key in changed):
         state.progress.forget_best()
         for plateau in (phase.plateau for phase in state.phases if phase.plateau):
             plateau.forget_best()

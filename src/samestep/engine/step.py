@@ -55,7 +55,7 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
     if state.ema is not None:
         state.ema.update(step + 1, state.buffers.cache_attributes)
     run.stopwatch.switch("other")
-    state.advance(run.size.batch_size)
+    state.advance(run.size.batch_size_at(step))
     return results
 
 
@@ -71,6 +71,7 @@ def forward_backward(
         micro_batches = []
 
     buffers.snapshot()
+    phase.scale.expect(run.size.batch_size_at(step))
     total.begin(updates, buffers.term_shapes)
     with run.parallelism.training_passes(), without_gradients(phase.frozen_at(step)), torch.enable_grad():
         restore_strides(state.strides)

@@ -72,7 +72,7 @@ class Throughput:
         steps_left = size.total_steps - step
         seconds_left = steps_left / steps_per_second if steps_per_second else None
         if self._axis == "samples":
-            place = ("samples", samples_seen, samples_seen + steps_left * size.batch_size)
+            place = ("samples", samples_seen, samples_seen + size.samples_in(size.total_steps) - size.samples_in(step))
         else:
             place = ("step", step, size.total_steps)
-        return Position(*place, loss, steps_per_second * size.batch_size, seconds_left)
+        return Position(*place, loss, steps_per_second * size.batch_size_at(step), seconds_left)

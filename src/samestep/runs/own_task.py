@@ -1,6 +1,7 @@
 """Predictions and exports of a user's own task, in the form that the built-in recipes give theirs."""
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +13,13 @@ from torch import Tensor, nn
 from samestep.checkpoint.loading import load_exactly
 from samestep.checkpoint.weights import load_weights
 from samestep.data.batches import collate, to_device
+from samestep.data.streams.validation import as_map_style
 from samestep.errors import InputError, SampleError, suggest
 from samestep.fileio.folders import list_files
 from samestep.optim.ema import copy_for_average
 from samestep.runs.saved_run import SavedRun
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
-from samestep.task import Job, Task, context_of, validation_sets
+from samestep.task import Job, Task, context_of, is_stream, validation_sets
 
 
 class OwnTask:
@@ -60,8 +62,9 @@ class OwnTask:
             name = learners[0]
         module, calls = job.task.get_submodule(name), list[tuple[Any, ...]]()
         data = next(iter(validation_sets(job).values()), job.train)
+        samples = list(itertools.islice(data, 2)) if is_stream(data) else [data[0], data[len(data) - 1]]
         with module.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)), torch.no_grad():
-            job.task.evaluate(to_device((job.collate or collate)([data[0], data[len(data) - 1]]), model.device))
+            job.task.evaluate(to_device((job.collate or collate)(samples), model.device))
         if not calls or not calls[0] or not all(isinstance(argument, Tensor) for argument in calls[0]):
             raise InputError(f"module: evaluation does not call '{name or 'the task'}' on tensors alone. Name another.")
         inputs = {f"input_{number}" if number > 1 else "input": x for number, x in enumerate(calls[0], 1)}
@@ -80,7 +83,7 @@ class _OwnPredictor(Predictor):
         return list(map(Path, list_files(folder, (".npy",) if self._reads_npy else ("",))))
 
     def without_input(self) -> Sequence[Path]:
-        sets = validation_sets(self._job).items()
+        sets = [(name, as_map_style(data)) for name, data in validation_sets(self._job).items()]
         self._validation = {Path(name or "val", str(n)): (data, n) for name, data in sets for n in range(len(data))}
         return list(self._validation)
 

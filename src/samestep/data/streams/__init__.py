@@ -1,0 +1,1 @@
+"""Iterable data sets, which can only be read from their start."""
