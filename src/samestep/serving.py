@@ -1,7 +1,8 @@
-"""What a built-in recipe gives to `samestep predict` and `samestep export`.
+"""What a recipe gives to `samestep predict` and `samestep export`.
 
-A recipe's `serving.py` has two functions. Their other parameters are the command's `key=value` options, and are
-checked against the signature. Neither may need the training data or the network.
+A built-in recipe's `serving.py` has two functions, and the module that the setting `serving` names has one or both.
+Their other parameters are the command's `key=value` options, and are checked against the signature. Those of a
+built-in recipe need neither the training data nor the network.
 
     def predictor(model: SavedModel, ...) -> Predictor
     def exports(model: SavedModel, ...) -> Exports
@@ -86,3 +87,5 @@ class Exports:
     traceable: Callable[[], Traceable] | None = None
     folder: Callable[[], Mapping[str, bytes]] | None = None
     """The files of a model folder that loads without samestep, by name."""
+    save_folder: Callable[[Path], object] | None = None
+    """In place of `folder`: it writes those files into an empty folder, as `save_pretrained` does."""

@@ -337,6 +337,8 @@ class Job:
     """From a phase's module, placed and sharded, to its optimiser or a list of them."""
     schedule: Callable[[int, int], float] | None = None
     """From the steps done and the run's length to a factor on each group's own rate."""
+    tokenizer: Any = None
+    """A Hugging Face tokenizer, processor or tokenizer's name, which `export` puts into the model's folder."""
     import_state: Callable[[int], ImportedState | None] | None = None
     """Internal. Given the steps in an epoch, it says where a new run is to begin."""
 
@@ -349,6 +351,8 @@ class Job:
         if taken := members & {"step", "total_steps", "ema"}:
             raise InputError(f"samestep sets `self.{min(taken)}` on a task. Give yours another name.")
         _check_functions(self, "A Job")
+        if not (isinstance(self.tokenizer, str | None) or hasattr(self.tokenizer, "save_pretrained")):
+            raise InputError(f"A Job's tokenizer needs save_pretrained, which a {type(self.tokenizer).__name__} lacks.")
         if isinstance(self.harmless_options, str):
             raise InputError(f"A Job's harmless_options is a list of names, such as [{self.harmless_options!r}].")
         if self.train is None and not validation_sets(self):

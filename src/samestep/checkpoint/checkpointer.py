@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from samestep.checkpoint import store
 from samestep.checkpoint.background import BackgroundWriter
+from samestep.checkpoint.base import features_of
 from samestep.checkpoint.encoding import Encoded, snapshot
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.ownership import Ownership
@@ -133,7 +134,13 @@ class Checkpointer:
             }
             if (path / store.BEST).is_file():  # a copy and not a link: damage to one must not reach the others
                 contents[store.BEST] = files.read_chunks(path / store.BEST)
-            self.last = checkpoints.save(step, contents, keep_forever=keep_forever, confirm=lambda: self._confirm(path))
+            self.last = checkpoints.save(
+                step,
+                contents,
+                keep_forever=keep_forever,
+                features=features_of(parts),
+                confirm=lambda: self._confirm(path),
+            )
 
         started, self._has_summary = time.monotonic(), False
         with files.explaining(f"save the checkpoint {self._folder.checkpoints.path(step)}"):

@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -36,6 +36,14 @@ _SIMPLE: list[tuple[Any, str, Callable[[Any], Any]]] = [
 ]
 _SEQUENCES: dict[str, Any] = {"$size": torch.Size, "$tuple": tuple, "$set": set, "$frozenset": frozenset}
 _ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Stands for a tensor of the frozen base, which a file does not hold."""
+
+    TAG: ClassVar[str] = "$left_out"
+    hash: str
 
 
 @dataclass
@@ -68,6 +76,8 @@ def _encode(value: Any, path: str, tensors: dict[str, Any]) -> Any:
     if isinstance(value, SpreadTensor):
         tensors[path] = value
         return {"$tensor": path}
+    if isinstance(value, LeftOut):
+        return {LeftOut.TAG: value.hash}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         return {tag: _encode_tensor(torch.from_numpy(np.array(value, order="C")), path, tensors)}
@@ -163,6 +173,7 @@ def _dtype(name: str) -> torch.dtype:
 
 _DECODERS: dict[str, Any] = {
     **_SEQUENCES,
+    LeftOut.TAG: LeftOut,
     "$items": dict,
     "$float": float,
     "$array": Tensor.numpy,

@@ -1,6 +1,7 @@
 """Putting a state dict into a module. `load_state_dict` decides what fits, since modules may rename or resize."""
 
 import contextlib
+import logging
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from samestep.checkpoint import base
 from samestep.checkpoint.encoding import Encoded, encode
 from samestep.checkpoint.settings import InitSettings
-from samestep.checkpoint.weights import Match, load_weights
+from samestep.checkpoint.weights import Match, read_weights
 from samestep.errors import InputError, abridge
+
+logger = logging.getLogger(__name__)
 
 # The names under which torch.compile, DDP, FSDP, activation checkpointing and Lightning Fabric hold a network.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module)\.")
@@ -27,6 +31,16 @@ def buffer_slots(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
     for path, owner in module.named_modules(remove_duplicate=False):
         for name in list(owner._buffers.keys()):
             yield f"{path}.{name}".lstrip("."), owner, name
+
+
+def unsaved_buffers(task: nn.Module) -> dict[str, Tensor]:
+    """Those that `state_dict` leaves out."""
+    return {
+        f"{prefix}.{name}": buffer
+        for prefix, module in task.named_modules()
+        for name, buffer in module._buffers.items()
+        if name in module._non_persistent_buffers_set and buffer is not None
+    }
 
 
 @torch.no_grad()
@@ -110,12 +124,25 @@ def _unwrapped(key: str) -> str:
     return _DATA_PARALLEL.sub("", _WRAPPERS.sub("", key))
 
 
+def rebuild_from(
+    task: nn.Module, settings: InitSettings, adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None
+) -> None:
+    """`init_from` once more, for a run whose files leave out the frozen base."""
+    try:
+        start_from(task, settings, adapt)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nThe run's files leave out its frozen base (checkpoint.weights: trainable), so they need the "
+            "weights that it began from. Put those back, or give their new place as init_from."
+        ) from None
+
+
 def start_from(
     task: nn.Module, settings: InitSettings, adapt: Callable[[dict[str, Any]], Mapping[str, Any]] | None
 ) -> Match:
     """The file's network, or the task's, may have been compiled or wrapped, in whole or in part."""
     prefix, into = (f"{text.removesuffix('.')}." if text else "" for text in (settings.prefix, settings.into))
-    stored, own = (adapt or dict)(load_weights(settings.path)), task.state_dict(keep_vars=True)
+    stored, own = (adapt or dict)(read_weights(settings.path)), task.state_dict(keep_vars=True)
     own_keys = {_unwrapped(key): key for key in own}
     renamed: dict[str, Any] = {}
     for key, value in stored.items():
@@ -125,7 +152,15 @@ def start_from(
                 renamed[name] = value
             else:
                 renamed.setdefault(own_keys.get(_unwrapped(name), _WRAPPERS.sub("", name)), value)
-    match = load_matching(task, renamed)
+    # What the file leaves out of its base counts as loaded where the task has it already.
+    if other := own.keys() & base.other_than_left_out(renamed, own):
+        logger.warning(
+            "%s was trained on another base than this task's, and leaves it out. To start from that base too, "
+            "write it whole with `samestep export`, and name that file.",
+            settings.path,
+        )
+    same = {name: own[name] for name in base.left_out(renamed) if name in own and name not in other}
+    match = load_matching(task, base.without_left_out(renamed) | same)
     match = replace(match, missing=[name for name in match.missing if name.startswith(into)])
     if not match.loaded:
         raise InputError(

@@ -1,7 +1,7 @@
 """Settings of saving, and of starting from other weights."""
 
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import model_validator
 
@@ -16,6 +16,8 @@ class CheckpointSettings(Settings):
     """How many of the latest are kept."""
     keep_every: IntervalOrTime | None = None
     """Also save at this interval, and never prune those."""
+    weights: Literal["all", "trainable"] = "all"
+    """`trainable` leaves the frozen base out of every file. It is fixed at the run's first start."""
     mirror: str | None = None
     """A second place for the run: a folder or a URL."""
 

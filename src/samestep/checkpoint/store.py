@@ -15,7 +15,7 @@ from samestep.fileio import files
 from samestep.version import __version__
 
 FORMAT_VERSION = 2
-FEATURES: frozenset[str] = frozenset()
+FEATURES = frozenset({"base_left_out"})
 """What a checkpoint of this format may need of its reader, beyond the format itself. See docs/checkpoints.md."""
 MANIFEST = "manifest.json"
 STATE, MODEL, OPTIMIZERS, EMA, BEST = PARTS = tuple(

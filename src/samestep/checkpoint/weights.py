@@ -1,6 +1,7 @@
 """Weights from a run, a safetensors file or a `.pth` file. Nothing is ever unpickled."""
 
 import contextlib
+import logging
 import os
 import pickle
 import re
@@ -15,9 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from samestep.checkpoint import tensor_file
+from samestep.checkpoint import base, tensor_file
 from samestep.checkpoint.store import MODEL, CheckpointStore
 from samestep.errors import InputError, abridge
+
+logger = logging.getLogger(__name__)
 
 # Where training scripts put the weights among other things, in order of preference.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "params_ema", "params", "net")
@@ -26,6 +29,16 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A state dict from a run folder (its last weights), a checkpoint folder, a safetensors file or a `.pth` file."""
+    weights = read_weights(path)
+    if absent := base.left_out(weights):
+        logger.warning(
+            "%s leaves out a frozen base of %d tensors. `samestep export` writes whole weights.", path, len(absent)
+        )
+    return base.without_left_out(weights)
+
+
+def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """With a `LeftOut` for each tensor that the file leaves out."""
     file = Path(path).expanduser()
     if file.is_dir():
         file = _weights_in(file)

@@ -60,7 +60,7 @@ class EvalCommand(TrainCommand):
         state = reader.read(store.STATE) or {}
         stored = Stored(reader, step, state.get("total_steps", total_steps), self.which == "ema", state)
         # The chosen weights take the live ones' place.
-        changes = {"eval": spec.config.eval.model_copy(update={"weights": "live"}), "init_from": None}
+        changes = {"eval": spec.config.eval.model_copy(update={"weights": "live"})}
         config = spec.config.model_copy(update=changes | ({} if store.EMA in files else {"ema": None}))
         evaluation = Session(replace(spec, job=replace(spec.job, train=None), config=config), world).evaluate(stored)
         for sample in evaluation.bad_samples:

@@ -32,6 +32,8 @@ class PlainLoop:
 
     def train(self) -> None:
         run, state = self._run, self._state
+        if state.ema is not None:
+            state.ema.shared.copy_all()
         with run.backend_flags.applied(), run.batches.loading(range(state.step, run.size.total_steps)):
             for step in range(state.step, run.size.total_steps):
                 micro_batches = [micro for micro in run.batches.next(step) if not micro.is_padding]

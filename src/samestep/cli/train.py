@@ -48,6 +48,8 @@ def train(arguments: Arguments) -> int:
         missing = "--out DIR" if arguments.source else "SOURCE"
         raise InputError(f"{missing} is missing. The command is: samestep train SOURCE [key=value ...] --out DIR")
     draft = read_source(arguments.source, arguments.overrides)
+    if str(serving := draft.values.get("serving")).endswith(".py") and not Path(str(serving)).is_file():
+        raise draft.locate(InputError(f"there is no file {serving}.", key="serving"))
     return TrainCommand(draft, read_command(draft), arguments).start()
 
 

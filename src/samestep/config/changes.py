@@ -11,7 +11,7 @@ from samestep.settings import flatten
 _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
     "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
-    "sharding", "sharding_units", "activation_checkpointing", "cache", "profile", "detect_anomaly",
+    "sharding", "sharding_units", "activation_checkpointing", "cache", "profile", "detect_anomaly", "serving",
 )  # fmt: skip
 
 
@@ -74,7 +74,7 @@ def is_relocation(key: str, old: Any, new: Any) -> bool:
         return old_file.endswith(".py") and new_file.endswith(".py") and old_name == new_name
     if key.endswith(("optimizer.name", "optimizer.groups")):
         return bool(_without_folders(old) == _without_folders(new))
-    return key.startswith(("options.", "init_from.path")) and _moved(old, new)
+    return key.startswith(("options.", "init_from.path", "serving")) and _moved(old, new)
 
 
 def _without_folders(value: Any) -> Any:

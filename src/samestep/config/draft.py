@@ -128,6 +128,8 @@ def read_source(source: str, overrides: Iterable[str] = ()) -> Draft:
     for assignment in overrides:
         draft.override(assignment)
     _locate_optimizers(draft, draft.values, ())
+    if isinstance(serving := draft.values.get("serving"), str) and serving.endswith(".py"):
+        draft.values["serving"] = str(draft.absolute(("serving",), serving))
     return draft
 
 

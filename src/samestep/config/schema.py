@@ -83,6 +83,8 @@ class Config(Settings):
     """A built-in name, `my_task.py:build` (relative to the config) or `package.module:function`."""
     options: dict[str, Any] = {}
     """The recipe's arguments."""
+    serving: str | None = None
+    """A `file.py` or a module with your own `predictor` or `exports`, for `samestep predict` and `export`."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
     """Of the first weights, the data order and every random draw."""
     epochs: PositiveCount | None = None
@@ -225,6 +227,11 @@ class Config(Settings):
             update["micro_batch_size"] = kept or default_micro_batch_size(self.batch_size)
         if self.bitwise and self.threads is None:
             update["threads"] = (earlier.get("threads") if earlier.get("bitwise") else None) or 1
+        if (earlier.get("checkpoint") or {}).get("weights") == "trainable":
+            if "weights" not in self.checkpoint.model_fields_set:
+                update["checkpoint"] = self.checkpoint.model_copy(update={"weights": "trainable"})
+            if self.init_from is None and earlier.get("init_from"):  # it is a part of the base
+                update["init_from"] = InitSettings.model_validate(earlier["init_from"])
         then = earlier.get("eval") or {}
         monitor = self.eval.monitored if self.follows_plateaus else self.eval.monitor
         mode = self.eval.mode or (then.get("mode") if then.get("monitor") == monitor else None)

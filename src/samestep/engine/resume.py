@@ -39,6 +39,11 @@ def check_changes(spec: RunSpec, config: Config, now: dict[str, Any], stored: di
     for name in spec.defaulted_options - earlier.get("options", {}).keys():
         earlier.get("options", {})[name] = now["config"]["options"][name]
     changes = compare_settings(earlier, now["config"], spec.job.harmless_options)
+    if (kind := earlier["checkpoint"]["weights"]) != config.checkpoint.weights:
+        raise InputError(
+            f"this run began with '{kind}', and that cannot change. Remove the key, or choose another --out.",
+            key="checkpoint.weights",
+        )
     changes += [Change(*difference) for difference in differences(stored["data"], now["data"])]
     if step == 0 and any(change.key.startswith("init_from") for change in changes):
         raise InputError("This folder holds a run that began from other weights than init_from. Choose another --out.")

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from samestep.checkpoint import store
+from samestep.checkpoint import base, store
 from samestep.checkpoint.as_built import AsBuilt
 from samestep.checkpoint.encoding import encode
-from samestep.checkpoint.loading import buffer_slots, start_from
+from samestep.checkpoint.loading import buffer_slots, rebuild_from, start_from
 from samestep.checkpoint.reader import CheckpointReader
 from samestep.checkpoint.tensor_file import check_storable
 from samestep.config.changes import Change
@@ -25,7 +25,7 @@ from samestep.config.schema import Config
 from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, set_channels_last
 from samestep.cpu_kernels.tuning import Tuning
 from samestep.data.batches import on_cpu
-from samestep.engine import checks, layers, layout, monitor, resume
+from samestep.engine import checks, frozen_base, layers, layout, monitor, resume
 from samestep.engine.backend_flags import BackendFlags, anomaly_mode, autocast, explain_device_error
 from samestep.engine.buffers import Buffers
 from samestep.engine.data import open_data
@@ -41,12 +41,13 @@ from samestep.errors import InputError
 from samestep.launch.resources import choose_workers_and_threads
 from samestep.modes import start_training_mode
 from samestep.optim.ema import Ema, copy_for_average
+from samestep.optim.shared_weights import frozen_in_both
 from samestep.parallel.parallelism import FullySharded, Parallelism, choose_parallelism
 from samestep.parallel.shards import default_units, is_sharded, local_part
 from samestep.parallel.world import World
 from samestep.randomness import seed_generators
 from samestep.strides import strides_to_keep
-from samestep.task import Job, Task, context_of
+from samestep.task import Job, Task, context_of, has_hook
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)
@@ -111,17 +112,18 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
     with backend_flags.applied(), contextlib.ExitStack() as stack:
         with world.watchdog.excusing("preparing the task"):
             # 4. The task, on its device and with its weights.
-            if stored is None:
-                _initialize(job, seed, world)
             weights = stored.files.read(store.MODEL) if stored else None
+            needs_first_weights = stored is None or bool(base.left_out(weights))
+            if needs_first_weights:
+                _initialize(job, seed, world)
             with world.together():
                 imported = read_imported(job, size) if stored is None and to_train else None
                 _reset(task, config, size)
                 phases = checked_phases(job, config) if job.train is not None else []
                 trial = Trial(task, phases, batches, config.micro_batch_sizes, seed, precision)
                 _move_to_device(task, world.device)
-                as_built = AsBuilt(task)
-                _load_weights(job, config, stored, weights, trial, world.device)
+                as_built, lazy = AsBuilt(task), lazy_weights(task)
+                _load_weights(job, config, stored, weights, trial, world)
                 del weights
                 if config.memory_format == "channels_last":
                     set_channels_last(convolution_weights(task))
@@ -132,12 +134,15 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
                     _load_modes(task, stored, changed)
                 as_built.note_loaded(task)
                 check_storable(encode(task.state_dict()))
-            if stored is None:
+            if needs_first_weights:
                 _broadcast_weights(task, world)
+            if stored is None and to_train:
+                frozen_base.choose(task, phases, lazy, config, world, decisions)
             built_infinite = non_finite_parameters(task)
 
             # 5. The average is copied before any layer is adapted or sharded.
-            average = _make_average(task, config, stored, world)
+            may_share = decisions["first_format"] > 1 and imported is None and not isinstance(parallelism, FullySharded)
+            average = _make_average(task, config, stored, world, may_share=may_share)
             load_imported_average(average, imported)
             tuning = _choose_tuning(trial, average, config, stored, decisions, parallelism)
             stack.enter_context(tuning.laid_out())
@@ -224,16 +229,21 @@ def _move_to_device(task: nn.Module, device: torch.device) -> None:
 
 
 def _load_weights(
-    job: Job, config: Config, stored: Stored | None, weights: dict[str, Any] | None, trial: Trial, device: torch.device
+    job: Job, config: Config, stored: Stored | None, weights: dict[str, Any] | None, trial: Trial, world: World
 ) -> None:
-    if stored is not None and weights is not None:
-        load_module(job.task, weights, stored.state, device, averaged=stored.is_average)
-    elif config.init_from is not None:
+    if config.init_from is not None and (weights is None or base.left_out(weights)):
         if trial.phases:
             trial.materialize_lazy_weights()
-        match = start_from(job.task, config.init_from, job.adapt_weights)
-        text = f"Loaded {len(match.loaded)} tensors from {config.init_from.path}.{match.leftovers()}"
-        logger.log(logging.INFO if match.is_exact else logging.WARNING, "%s", text)
+        if weights is None:
+            match = start_from(job.task, config.init_from, job.adapt_weights)
+            text = f"Loaded {len(match.loaded)} tensors from {config.init_from.path}.{match.leftovers()}"
+            logger.log(logging.INFO if match.is_exact else logging.WARNING, "%s", text)
+        else:
+            rebuild_from(job.task, config.init_from, job.adapt_weights)
+    if stored is not None and weights is not None:
+        if base.left_out(weights):  # rank 0's base is then sent to the others, as at the first start
+            weights = base.fill_in(weights, job.task.state_dict(), checks=world.is_first)
+        load_module(job.task, weights, stored.state, world.device, averaged=stored.is_average)
     trial.materialize_lazy_weights()
 
 
@@ -257,16 +267,21 @@ def _broadcast_weights(task: Task, world: World) -> None:
             owner._buffers[name] = world.broadcast(on_cpu(buffer)).to(buffer.device)
 
 
-def _make_average(task: Task, config: Config, stored: Stored | None, world: World) -> nn.Module | None:
+def _make_average(
+    task: Task, config: Config, stored: Stored | None, world: World, *, may_share: bool
+) -> nn.Module | None:
     if config.ema is None:
         return None
     weights = stored.files.read(store.EMA) if stored else None
     with world.together():
-        average = copy_for_average(task)
-        if config.ema.device == "cpu":
-            average.cpu()
+        device = torch.device("cpu") if config.ema.device == "cpu" else world.device
+        shared = set(frozen_in_both(task, weights or {})) if may_share and device == world.device else set()
+        if config.memory_format == "auto" and (has_hook(task, "before_step") or has_hook(task, "after_update")):
+            shared -= set(convolution_weights(task))  # a hook may have them reordered in place
+        average = copy_for_average(task, shared).to(device)
         if stored is not None and weights is not None:
-            device = torch.device("cpu") if config.ema.device == "cpu" else world.device
+            if base.left_out(weights):
+                weights = base.fill_in(weights, average.state_dict(), checks=world.is_first)
             load_module(average, weights, stored.state, device, averaged=True)
     return average
 

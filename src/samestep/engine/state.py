@@ -11,20 +11,21 @@ from the seed and the step.
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from samestep.checkpoint import store
+from samestep.checkpoint import base, store
 from samestep.checkpoint.as_built import AsBuilt, restore_reshaped_buffers
-from samestep.checkpoint.encoding import Encoded, encode
-from samestep.checkpoint.loading import load_exactly, set_buffer
+from samestep.checkpoint.encoding import Encoded, LeftOut, encode
+from samestep.checkpoint.loading import load_exactly, set_buffer, unsaved_buffers
 from samestep.checkpoint.reader import CheckpointReader
 from samestep.checkpoint.tensor_file import check_storable
 from samestep.cpu_kernels.tuning import Tuning
+from samestep.engine import frozen_base
 from samestep.engine.buffers import Buffers
 from samestep.engine.phases import PhaseState
 from samestep.engine.progress import Progress
@@ -78,6 +79,10 @@ class TrainState:
                 named[phase.name] = phase.optimizer
         return named
 
+    def call_hook(self, hook: Callable[..., Any], /, *arguments: Any) -> None:
+        with self.ema.shared.watching() if self.ema and self.ema.shared else contextlib.nullcontext():
+            self.tuning.call_hook(hook, *arguments)
+
     def give_up_layout(self) -> None:
         """From now on the weights are laid out as they were built, and so must be all that goes with them."""
         self.tuning.give_up_layout()
@@ -105,14 +110,21 @@ class TrainState:
             )
 
     def weights(self, which: str, parallelism: Parallelism) -> Encoded:
+        """A collective."""
+        return self._weights(which, parallelism, self._left_out(parallelism))
+
+    def _left_out(self, parallelism: Parallelism) -> dict[str, LeftOut]:
+        return frozen_base.unchanged(self.task, self.ema.module if self.ema else None, self.decisions, parallelism)
+
+    def _weights(self, which: str, parallelism: Parallelism, left_out: dict[str, LeftOut]) -> Encoded:
         module = self.ema.module if which == "ema" and self.ema is not None else self.task
-        return encode(parallelism.whole_weights(module))
+        return encode(frozen_base.replaced(parallelism.whole_weights(module), left_out))
 
     def checkpoint_parts(
         self, about: dict[str, Any], unlogged_sums: dict[int, Any], parallelism: Parallelism, *, is_writer: bool
     ) -> dict[str, Encoded]:
         """A collective. The files of a checkpoint, which refer to the live tensors. `about` describes the run."""
-        task, ema = self.task, self.ema
+        task, ema, left_out = self.task, self.ema, self._left_out(parallelism)
         optimizers = {name: parallelism.whole_optimizer_state(task, own) for name, own in self.optimizers.items()}
         parts: dict[str, Encoded] = {}
         with parallelism.world.together():
@@ -126,8 +138,8 @@ class TrainState:
                     # `before_step` may have changed these two at a step that a resumed run does not see again.
                     "trainable": {name: parameter.requires_grad for name, parameter in task.named_parameters()},
                     "training": {name: module.training for name, module in task.named_modules()},
-                    "unsaved_buffers": _unsaved_buffers(task),
-                    "unsaved_ema_buffers": _unsaved_buffers(ema.module) if ema else {},
+                    "unsaved_buffers": frozen_base.replaced(unsaved_buffers(task), left_out),
+                    "unsaved_ema_buffers": frozen_base.replaced(unsaved_buffers(ema.module), left_out) if ema else {},
                     "reshaped_buffers": self.as_built.reshaped_buffers(task),
                     "reshaped_ema_buffers": self.as_built.reshaped_buffers(ema.module) if ema else {},
                     "cache_attributes": self.buffers.cache_attributes(),
@@ -135,9 +147,9 @@ class TrainState:
                 }
                 parts = {
                     store.STATE: encode(state),
-                    store.MODEL: self.weights("live", parallelism),
+                    store.MODEL: self._weights("live", parallelism, left_out),
                     store.OPTIMIZERS: encode(optimizers),
-                    **({store.EMA: self.weights("ema", parallelism)} if ema else {}),
+                    **({store.EMA: self._weights("ema", parallelism, left_out)} if ema else {}),
                 }
                 for part in parts.values():
                     check_storable(part)
@@ -197,25 +209,19 @@ def load_module(
 ) -> None:
     """The state dict, and the buffers that it leaves out or has no room for. `stored` is the state file's content."""
     unsaved = stored.get("unsaved_ema_buffers" if averaged else "unsaved_buffers", {})
-    unsaved = {key.lstrip("."): value for key, value in unsaved.items()}
+    if not averaged and (other := base.other_than_left_out(unsaved, unsaved_buffers(module))):
+        logger.warning(
+            "These non-persistent buffers were left out, and are now built with other values: %s.", abridge(other)
+        )
+    unsaved = {key.lstrip("."): value for key, value in base.without_left_out(unsaved).items()}
     reshaped = stored.get("reshaped_ema_buffers" if averaged else "reshaped_buffers", {})
     restore_reshaped_buffers(module, reshaped, weights | unsaved, device)
     advice = "\nUndo the change, or start a new run from what fits: choose another --out, with init_from this one."
     load_exactly(module, weights, advice, resizes=not stored)
-    for key, buffer in _unsaved_buffers(module).items():
+    for key, buffer in unsaved_buffers(module).items():
         if (value := unsaved.get(key.lstrip("."))) is not None and value.shape == buffer.shape:
             path, _, name = key.rpartition(".")
             set_buffer(module.get_submodule(path), name, value.to(buffer.device, buffer.dtype), is_persistent=False)
-
-
-def _unsaved_buffers(task: nn.Module) -> dict[str, Tensor]:
-    """Those that `state_dict` leaves out."""
-    return {
-        f"{prefix}.{name}": buffer
-        for prefix, module in task.named_modules()
-        for name, buffer in module._buffers.items()
-        if name in module._non_persistent_buffers_set and buffer is not None
-    }
 
 
 def non_finite_parameters(task: nn.Module) -> set[str]:

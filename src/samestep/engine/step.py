@@ -33,7 +33,9 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
     if has_hook(state.task, "before_step"):  # even after an error: it may freeze weights, which sizes the all-reduce
         with run.world.defer_errors():
             run.seed(step, "before_step")
-            state.tuning.call_hook(state.task.before_step)
+            state.call_hook(state.task.before_step)
+    if state.ema is not None:
+        state.ema.shared.copy_unfrozen()
 
     phases = [phase for phase in state.phases if phase.runs_at(step)]
     for phase in phases:
@@ -120,7 +122,7 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
             if not phase.stepper.step(summed.gradients, rates, norms.clipped, skip):
                 ok, norms = False, NOT_FINITE
             elif phase.has_after_update:
-                state.tuning.call_hook(state.task.after_update, phase.name, summed.sums, summed.gather)
+                state.call_hook(state.task.after_update, phase.name, summed.sums, summed.gather)
     return UpdateResult(
         step=step,
         phase=phase.name,

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,19 +11,22 @@ from torch import Tensor, nn
 from samestep.errors import InputError
 from samestep.modes import set_attributes
 from samestep.optim.settings import EmaSettings
+from samestep.optim.shared_weights import SharedWeights
 
 
-def copy_for_average(task: nn.Module) -> nn.Module:
-    # weight_norm and spectral_norm keep a computed weight, with its graph, which deepcopy refuses.
+def copy_for_average(task: nn.Module, shared: Iterable[nn.Parameter] = ()) -> nn.Module:
+    """The `shared` parameters, which must be frozen, are not copied."""
+    # deepcopy refuses a CSR tensor, and the weight with its graph that weight_norm and spectral_norm keep.
     computed = {
         id(value): value.detach().clone()
         for module in task.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
+        for value in (*vars(module).values(), *module.buffers(recurse=False))
+        if isinstance(value, Tensor) and (not value.is_leaf or value.layout != torch.strided)
+        if not isinstance(value, nn.Parameter)
     }
     try:
         with torch.no_grad():  # or the copies of TorchScript's parameters would be no leaves
-            average = copy.deepcopy(task, computed)
+            average = copy.deepcopy(task, computed | {id(parameter): parameter for parameter in shared})
     except (TypeError, RuntimeError, copy.Error) as error:
         raise InputError(
             f"ema: the task cannot be copied to hold the average: {error}. "
@@ -40,7 +43,8 @@ class Ema:
         self._every = settings.every
         self._decay = settings.decay**settings.every
         twins = zip(average.parameters(), task.parameters(), strict=True)
-        self._parameters = [(own_part(mine), own_part(theirs)) for mine, theirs in twins]
+        self._parameters = [(own_part(mine), own_part(theirs)) for mine, theirs in twins if mine is not theirs]
+        self.shared = SharedWeights(task, average, self._begin_to_average)
         self._modules = {
             path: (mine, theirs) for (path, theirs), mine in zip(task.named_modules(), average.modules(), strict=True)
         }
@@ -56,6 +60,11 @@ class Ema:
         self._is_format_1, self._is_on_cpu = False, settings.device == "cpu"
         # A mask of -inf would average to NaN.
         self._unbounded = {id(average) for average, _ in self._parameters if not _is_finite(average)}
+
+    def _begin_to_average(self, average: Tensor, live: Tensor) -> None:
+        self._parameters.append((average, live))
+        if not _is_finite(average):
+            self._unbounded.add(id(average))
 
     def choose_copied(self, stored: dict[str, Any] | None, first_format: int) -> None:
         """Which buffers are not averaged. It is stored, since an observer's range is infinite only at first."""

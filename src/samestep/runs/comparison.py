@@ -72,9 +72,9 @@ def _compare_weights(name: str, a: Weights | None, b: Weights | None) -> list[st
     if filecmp.cmp(a.file, b.file, shallow=False):
         return []
     from samestep.checkpoint.encoding import encode
-    from samestep.checkpoint.weights import load_weights
+    from samestep.checkpoint.weights import read_weights
 
-    ours, theirs = (encode(load_weights(weights.file)) for weights in (a, b))
+    ours, theirs = (encode(read_weights(weights.file)) for weights in (a, b))
     names = ours.tensors.keys() | theirs.tensors.keys()
     found = {key: gap for key in names if (gap := _gap(ours.tensors.get(key), theirs.tensors.get(key))) is not None}
     lines = [f"{name}: {len(found)} of {len(names)} tensors differ, these the most:"] if found else []

@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from samestep.checkpoint.tensor_file import file_chunks
 from samestep.errors import InputError, RunError, abridge
 from samestep.fileio.files import Chunks
 from samestep.serving import Traceable
+
+LARGEST_ONNX_BYTES = 1536 << 20  # protobuf's limit is 2 GiB, and the graph needs room too
 
 
 def as_safetensors(weights: Mapping[str, Any], metadata: Mapping[str, Any]) -> Chunks:
@@ -35,7 +38,8 @@ def as_pth(weights: Mapping[str, Any]) -> bytes:
     return file.getvalue()
 
 
-def as_onnx(network: Traceable) -> bytes:
+def save_onnx(network: Traceable, file: Path) -> None:
+    """Weights that protobuf could not hold go into a second file, whose name has `.data` added."""
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
         raise InputError("ONNX needs onnx and onnxscript. Install them: pip install 'samestep[onnx]'")
     free = [dict(network.free_axes.get(name, {})) for name in network.inputs]
@@ -55,7 +59,8 @@ def as_onnx(network: Traceable) -> bytes:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         raise RunError(f"PyTorch cannot turn this network into ONNX: {cause}") from None
     assert program is not None
-    return bytes(program.model_proto.SerializeToString())
+    values = (value.const_value for value in program.model.graph.initializers.values())
+    program.save(file, external_data=sum(value.nbytes for value in values if value is not None) > LARGEST_ONNX_BYTES)
 
 
 def blend(first: Mapping[str, Any], second: Mapping[str, Any], alpha: float) -> dict[str, Any]:

@@ -4,7 +4,9 @@ import contextlib
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,26 @@ def write_file(path: Path, content: bytes | files.Chunks) -> None:
         files.replace_file(path, [content] if isinstance(content, bytes) else content)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+@contextlib.contextmanager
+def scratch_folder(target: Path) -> Iterator[Path]:
+    """For files that a library writes itself. It is on the disk of `target`, where they are then moved."""
+    near = next(folder for folder in (target, *target.absolute().parents) if folder.is_dir())
+    try:
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=near) as folder:
+            yield Path(folder)
+    except OSError as error:
+        if error.errno is None:  # transformers tells of a missing model in this way
+            raise
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another place.") from None
+
+
+def move_file(path: Path, source: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as file:
+        os.fsync(file.fileno())
+    files.rename(source, path)
 
 
 def as_json(rows: Sequence[Mapping[str, Any]]) -> str:

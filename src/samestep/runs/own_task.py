@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,48 +12,75 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from samestep.checkpoint.loading import load_exactly
-from samestep.checkpoint.weights import load_weights
 from samestep.data.batches import collate, to_device
 from samestep.data.streams.validation import as_map_style
-from samestep.errors import InputError, SampleError, suggest
+from samestep.errors import InputError, SampleError, abridge, suggest
 from samestep.fileio.folders import list_files
 from samestep.optim.ema import copy_for_average
+from samestep.optim.shared_weights import frozen_in_both
+from samestep.runs import hugging_face
 from samestep.runs.saved_run import SavedRun
+from samestep.runs.whole_weights import initialize, whole_weights
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 from samestep.task import Job, Task, context_of, is_stream, validation_sets
+
+logger = logging.getLogger(__name__)
 
 
 class OwnTask:
     def __init__(self, build: Callable[[], Job], run: SavedRun, step: int) -> None:
         self._build, self._run, self._step = build, run, step
 
-    def _restore(self, model: SavedModel) -> Job:
+    def _restore(self, model: SavedModel, job: Job | None = None) -> Job:
         """The task as evaluation finds it."""
         average = self._run.find_weights("ema")
-        averaged = load_weights(average.file) if average else None  # now, before a live run prunes it
-        job = self._build()
+        # Now, before a live run prunes it.
+        averaged = whole_weights(average.file, self._run, self._build) if average else None
+        job = job or self._build()
         self._run.note_other_metadata(job.metadata)
         load_exactly(job.task, model.weights, resizes=True)
         job.task.step = self._step
         context_of(job.task).total_steps = self._run.summary.get("total_steps", self._step)
         job.task.to(model.device).eval()
         if averaged:
-            context_of(job.task).ema = average_task = copy_for_average(job.task)
+            context_of(job.task).ema = average_task = copy_for_average(job.task, frozen_in_both(job.task, averaged))
             load_exactly(average_task, averaged, resizes=True)
         return job
 
     def predictor(self, model: SavedModel, batch_size: Annotated[int, Field(ge=1)] = 1) -> Predictor:
         return _OwnPredictor(self._restore(model), model.device, batch_size)
 
-    def exports(self, model: SavedModel, module: str = "") -> Exports:
+    def exports(self, model: SavedModel, module: str = "", merge: bool = False) -> Exports:
         start = f"{module}." if module else ""
         weights = {key.removeprefix(start): value for key, value in model.weights.items() if key.startswith(start)}
         if not weights:
             names = dict.fromkeys(key.partition(".")[0] for key in model.weights)
             raise InputError(f"module: the task has no weights under '{module}'. {suggest(module, names)}")
-        return Exports(weights, functools.partial(self._traceable, model, module))
+        traceable = functools.partial(self._traceable, model, module, merge)
+        save = functools.partial(self._save_folder, model, module, merge)
+        return Exports(_Later(self._merged, model, module) if merge else weights, traceable, save_folder=save)
 
-    def _traceable(self, model: SavedModel, name: str) -> Traceable:
+    def _merged(self, model: SavedModel, name: str) -> dict[str, Any]:
+        task = self._restore(model).task
+        return dict(hugging_face.merged(task.get_submodule(hugging_face.find_model(task, name))).state_dict())
+
+    def _save_folder(self, model: SavedModel, name: str, merge: bool, folder: Path) -> None:
+        job = self._build()
+        name = hugging_face.find_model(job.task, name)
+        network, start = job.task.get_submodule(name), f"{name}." if name else ""
+        own = set(network.parameters())
+        if beside := [key for key, p in job.task.named_parameters() if p.requires_grad and p not in own]:
+            logger.warning("The folder holds '%s', and so not %s.", name, abridge(beside, 3))
+        if hugging_face.has_adapter(network) and not merge:
+            initialize(job, self._run)
+            changed = hugging_face.changed_keys(job.task.state_dict(), model.weights)
+            self._restore(model, job)
+            hugging_face.save_adapter(network, {k.removeprefix(start) for k in changed if k.startswith(start)}, folder)
+        else:
+            hugging_face.save_whole(network, _example_call(self._restore(model, job), network), folder, merges=merge)
+        hugging_face.save_tokenizer(job.tokenizer, folder)
+
+    def _traceable(self, model: SavedModel, name: str, merge: bool) -> Traceable:
         """The module's example inputs are those that it gets when the task evaluates two samples."""
         job = self._restore(model)
         learners = [key for key, child in job.task.named_children() if any(True for _ in child.parameters())]
@@ -60,17 +88,42 @@ class OwnTask:
             if len(learners) != 1:
                 raise InputError(f"Say which part of the task ONNX is to hold: module=NAME. {suggest('', learners)}")
             name = learners[0]
-        module, calls = job.task.get_submodule(name), list[tuple[Any, ...]]()
-        data = next(iter(validation_sets(job).values()), job.train)
-        samples = list(itertools.islice(data, 2)) if is_stream(data) else [data[0], data[len(data) - 1]]
-        with module.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)), torch.no_grad():
-            job.task.evaluate(to_device((job.collate or collate)(samples), model.device))
-        if not calls or not calls[0] or not all(isinstance(argument, Tensor) for argument in calls[0]):
+        module = job.task.get_submodule(name)
+        arguments, _ = _example_call(job, module) or ((), {})
+        if not arguments or not all(isinstance(argument, Tensor) for argument in arguments):
             raise InputError(f"module: evaluation does not call '{name or 'the task'}' on tensors alone. Name another.")
-        inputs = {f"input_{number}" if number > 1 else "input": x for number, x in enumerate(calls[0], 1)}
+        if merge:  # in place, so the module has it too
+            hugging_face.merged(job.task.get_submodule(hugging_face.find_model(job.task, name)))
+        inputs = {f"input_{number}" if number > 1 else "input": x for number, x in enumerate(arguments, 1)}
         return Traceable(
             module, inputs, {key: {0: "batch"} for key, x in inputs.items() if x.shape[:1] == (2,)}, ["output"]
         )
+
+
+def _example_call(job: Job, module: nn.Module) -> hugging_face.Call | None:
+    """The first that it gets when the task evaluates two samples."""
+    calls: list[hugging_face.Call] = []
+    data = next(iter(validation_sets(job).values()), job.train)
+    samples = list(itertools.islice(data, 2)) if is_stream(data) else [data[0], data[len(data) - 1]]
+    with module.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True), torch.no_grad():
+        job.task.evaluate((job.collate or collate)(samples))
+    return calls[0] if calls else None
+
+
+class _Later(Mapping[str, Any]):
+    """A state dict that is made only if a format asks for it."""
+
+    def __init__(self, make: Callable[..., dict[str, Any]], *arguments: Any) -> None:
+        self._made = functools.cache(functools.partial(make, *arguments))
+
+    def __getitem__(self, key: str) -> Any:
+        return self._made()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._made())
+
+    def __len__(self) -> int:
+        return len(self._made())
 
 
 class _OwnPredictor(Predictor):

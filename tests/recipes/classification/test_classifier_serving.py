@@ -16,7 +16,7 @@ from harness import real_data
 from samestep.recipes.classification import serving
 from samestep.recipes.classification.recipe import build
 from samestep.recipes.common.images import open_rgb
-from samestep.runs.export_formats import as_onnx, as_pth
+from samestep.runs.export_formats import as_pth, save_onnx
 from samestep.serving import SavedModel
 
 
@@ -68,10 +68,11 @@ def test_plain_torchvision_takes_the_weights_and_the_folder(name, stock, tmp_pat
 @pytest.mark.parametrize(
     "name", ["resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("densenet", "mobilenetv2", "mnasnet"))]
 )
-def test_onnxruntime_gives_a_torchvision_networks_logits(name):
+def test_onnxruntime_gives_a_torchvision_networks_logits(name, tmp_path):
     job, model = saved(name)
     images = torch.stack([job.val[index][0] for index in (0, 150, 299)])
-    session = onnxruntime.InferenceSession(as_onnx(serving.exports(model).traceable()))
+    save_onnx(serving.exports(model).traceable(), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     for batch in (images, images[:1]):
         (logits,) = session.run(["logits"], {"images": job.task.normalize(batch).numpy()})
         torch.testing.assert_close(torch.from_numpy(logits), job.task(batch), rtol=1e-3, atol=1e-3)
