@@ -185,6 +185,28 @@ def test_a_loss_adds_state_and_weighs_its_batch(toy_job, toy_trainer, tmp_path):
     assert summary["val"]["count"] == len(errors)
 
 
+@pytest.mark.parametrize("weighted", [(), ("generator",), ("critic",), ("generator", "critic")])
+def test_the_validation_loss_adds_each_phases_own_mean(toy_job, toy_trainer, weighted):
+    def errors(phase, fake, y):
+        found = (fake - y).abs() if phase == "generator" else (fake + y).square()
+        return found[y > 0 if phase == "generator" else y < -0.5] if phase in weighted else found
+
+    def loss(phase):
+        def function(fake, y, network):
+            found = errors(phase, fake, y)
+            return {"loss": found.mean() + 0 * network(y).sum(), "weight": len(found) if phase in weighted else None}
+
+        return {"own": {"type": function, "in": ["fake", "y"], "network": phase, "weight": 0.5}}
+
+    job = toy_job({"val_dataset": {}, **{f"phases.{phase}.losses": loss(phase) for phase in ("generator", "critic")}})
+    found = toy_trainer(job, steps=1, eval={"batch_size": 3}).fit()["val"]
+    val = job.collate([job.val[index] for index in range(7)])
+    fake = job.task.generator(val["x"]).detach()
+    wanted = {f"{phase}/loss": 0.5 * float(errors(phase, fake, val["y"]).mean()) for phase in ("generator", "critic")}
+    wanted["loss"] = sum(wanted.values())
+    assert {name: value for name, value in found.items() if "loss" in name} == pytest.approx(wanted)
+
+
 def test_cross_entropy_is_the_mean_over_the_labels_however_padding_falls(toy_job, toy_trainer, tmp_path):
     x, labels = torch.randn(6, 4, generator=torch.manual_seed(0)), torch.tensor([-100, 2, -100, -100, 0, 3])
     samples = [{"x": x[index], "y": labels[index]} for index in range(6)]

@@ -10,6 +10,9 @@ from samestep.recipes.graph.running import Node, StageResult
 from samestep.recipes.graph.spec import GraphSpec
 from samestep.recipes.graph.stages import Stage
 
+_IS_WEIGHTED = "loss/"
+"""Among the totals if a phase's loss has a weight. No loss or phase can have this name."""
+
 
 def batch_results(spec: GraphSpec, outcomes: list[tuple[Stage, StageResult]]) -> dict[str, Any]:
     """The losses under the names that they have in training, and the evaluators' results as `NAME:key`."""
@@ -23,6 +26,8 @@ def batch_results(spec: GraphSpec, outcomes: list[tuple[Stage, StageResult]]) ->
             weights.append(outcome.weight)
         prefix = f"{stage.phase.name}/" if stage.phase and len(spec.phases) > 1 else ""
         results |= {prefix + name: value for name, value in values.items()} | outcome.results
+    if len(spec.phases) > 1 and any(weight is not None for weight in weights):
+        results[_IS_WEIGHTED] = samestep.Sum(1)
     return ({"loss": _weighted(sum(totals), weights[0])} if totals else {}) | results
 
 
@@ -34,6 +39,8 @@ def summary_of(
     spec: GraphSpec, totals: Mapping[str, Any], nodes: Mapping[str, Node], context: RunContext
 ) -> dict[str, Any]:
     summary, owned = dict(totals), {}
+    if summary.pop(_IS_WEIGHTED, None) is not None:  # each phase's mean is over its own weights
+        summary["loss"] = sum(summary.get(f"{phase.name}/loss", 0) for phase in spec.phases)
     for node in spec.evaluators:
         owned[node] = {key.partition(":")[2]: summary.pop(key) for key in totals if key.startswith(f"{node.name}:")}
     for node, results in owned.items():
