@@ -46,9 +46,11 @@ def test_parameter_counts_are_the_published_ones(make, count):
         assert sum(parameter.numel() for parameter in make().parameters()) == count
 
 
-@pytest.mark.parametrize("layout", PUBLIC)
-def test_a_public_file_loads_computes_as_published_and_is_exported_again(layout):
-    first, body, after, up1, up2, high, last = PUBLIC[layout].split()
+@pytest.mark.parametrize(
+    ("layout", "scale"), [*((layout, 4) for layout in PUBLIC), ("basicsr", 2), ("basicsr", 1), ("dlas", 8)]
+)
+def test_a_public_file_loads_computes_as_published_and_is_exported_again(layout, scale):
+    first, body, after, *ups, high, last = PUBLIC.get(layout, PUBLIC["basicsr"]).split()
     public = {}
 
     def conv(name, x, outputs=4):
@@ -56,8 +58,8 @@ def test_a_public_file_loads_computes_as_published_and_is_exported_again(layout)
         public.update({f"{name}.weight": weight, f"{name}.bias": bias})
         return F.conv2d(x, weight, bias, padding=1)
 
-    images = torch.rand(1, 3, 5, 6)
-    x = features = conv(first, images)
+    images = torch.rand(1, 3, 4, 8)
+    x = features = conv(first, F.pixel_unshuffle(images, max(4 // scale, 1)))
     for block in range(23):
         y = x
         for dense in (1, 2, 3):
@@ -66,15 +68,16 @@ def test_a_public_file_loads_computes_as_published_and_is_exported_again(layout)
                 seen.append(F.leaky_relu(conv(body.format(block, dense, number), torch.cat(seen, 1), 2), 0.2))
             y = y + 0.2 * conv(body.format(block, dense, 5), torch.cat(seen, 1))
         x = x + 0.2 * y
-    x = features + conv(after, x)
-    for name in (up1, up2):
+    x = (x if layout == "dlas" else features) + conv(after, x)
+    for name in [*ups, "conv_up3"] if scale == 8 else ups:
         x = F.leaky_relu(conv(name, x.repeat_interleave(2, 2).repeat_interleave(2, 3)), 0.2)
     expected = conv(last, F.leaky_relu(conv(high, x), 0.2), 3)
 
-    network = RRDB(width=4, growth=2)
+    network = RRDB(width=4, growth=2, scale=scale, form="dlas" if layout == "dlas" else "esrgan")
     network.load_state_dict(network.import_weights(public))
     torch.testing.assert_close(network(images), expected, rtol=1e-4, atol=1e-3)
-    assert len(public) == 702
+    assert len(public) == (704 if scale == 8 else 702)
+    assert network(torch.rand(1, 3, 5, 7)).shape == (1, 3, 5 * scale, 7 * scale)
     torch.testing.assert_close(network.export_weights(network.state_dict(), layout), public, rtol=0, atol=0)
 
 

@@ -14,7 +14,7 @@ from harness import Command, Run, assert_same_bits
 from samestep.config import presets
 from samestep.fileio import yaml_text
 from samestep.recipes.graph.recipe import build
-from samestep.recipes.graph.super_resolution.rrdb import LightRRDB
+from samestep.recipes.graph.super_resolution.rrdb import RRDB, LightRRDB
 
 NO_DOWNLOAD = "options.networks.features.pretrained=false"
 GENERATOR = "options.phases.generator"
@@ -77,6 +77,23 @@ def test_eval_repeats_the_log_and_the_exported_network_gives_the_predicted_image
     with torch.no_grad():
         whole = network(torch.from_numpy(small).permute(2, 0, 1)[None] / 255)[0].permute(1, 2, 0).clamp(0, 1) * 255
     assert np.abs(large - whole.numpy()).max() < 0.6
+
+
+def test_a_run_keeps_the_form_that_its_file_had(photos, tmp_path):
+    public = RRDB(4, 2, 1, scale=2, form="unshuffled")
+    torch.save({"params_ema": public.state_dict()}, tmp_path / "x2.pth")
+    words = [f"options.networks.generator.{key}" for key in ("width=4", "growth=2", "blocks=1", "weights=x2.pth")]
+    words += [f"options.data={photos}", "options.vars.scale=2", "options.dataset.crop=16", "ema=true", "bitwise=true"]
+    words += ["steps=2", "batch_size=4", "micro_batch_size=2", "workers=0", "precision=fp32"]
+    whole, cut = (Run(tmp_path / name, "super-resolution") for name in ("whole", "cut"))
+    whole.train(*words)
+    cut.train(*words, "--stop-at", 1, status=75)
+    (tmp_path / "x2.pth").unlink()
+    assert_same_bits(cut.train(*words, nproc=2), whole)
+    Command(["predict", cut.out, photos / "1.png", "--out", "large"], tmp_path).expect(0)
+    assert Image.open(tmp_path / "large" / "1.png").size == (100, 74)
+    Command(["export", cut.out, "--out", "new.pth"], tmp_path).expect(0)
+    torch.testing.assert_close(torch.load(tmp_path / "new.pth"), public.state_dict(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class Counters(Part):
                 self.add_sums(**{name: torch.tensor([sum(map(float, values)), len(values)], dtype=torch.float64)})
 
     def before_step(self) -> None:
-        if self.step == 0:  # `init_from` may have brought another run's
+        if self.step == self._first_step:  # `init_from` may have brought another run's
             self._totals, self._seen = {}, {}
 
     def after_update(self, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from samestep.recipes.graph.parts import Injector
 
 
 class Call(Injector):
-    """Calls a network, or a method of it, on the state and the fixed keywords in `args`."""
+    """Calls a network, or a method of it, on the state, the keywords in `args` and the `literals` by position."""
 
     def __init__(
         self,
@@ -23,9 +23,11 @@ class Call(Injector):
         args: dict[str, Any] | None = None,
         mode: Literal["eval"] | None = None,
         ema: bool = False,
+        literals: dict[int, Any] | None = None,
     ) -> None:
         super().__init__()
         self.network = network
+        self._literals = dict(sorted((literals or {}).items()))
         self._method, self._args, self._mode, self._ema = method, args or {}, mode, ema
         if not callable(getattr(network, method, None)):
             own = [name for name in dir(network) if name not in dir(Injector) and callable(getattr(network, name))]
@@ -41,9 +43,12 @@ class Call(Injector):
         return parameters_of(target.forward if isinstance(target, nn.Module) else target)
 
     def state_parameters(self) -> list[inspect.Parameter]:
-        return unbound_parameters(self._parameters_of_method(), self._args)
+        parameters = unbound_parameters(self._parameters_of_method(), self._args)
+        return [p for n, p in enumerate(parameters) if n not in self._literals or p.kind == p.VAR_POSITIONAL]
 
     def forward(self, *inputs: Any, **named_inputs: Any) -> Any:
+        for position, value in self._literals.items():
+            inputs = (*inputs[:position], value, *inputs[position:])
         network = self.averaged(self.network) if self._ema else self.network
         target = network if self._method == "forward" else getattr(network, self._method)
         with evaluation_mode(network) if self._mode == "eval" else contextlib.nullcontext():

@@ -47,10 +47,11 @@ def under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_pretrained(name: str, network: nn.Module, settings: Weights) -> None:
     with errors_at(f"options.networks.{name}.weights"):
-        stored, own = samestep.load_weights(settings.path), network.state_dict(keep_vars=True)
+        stored = samestep.load_weights(settings.path)
         # Another run's folder holds the network under its name, but a public file's keys may just begin alike.
         prefixes = (name, "") if settings.prefix is None else (settings.prefix,)
-        readings = (_imported(network, under(prefix, stored)) for prefix in prefixes)
+        readings = [imported(network, under(prefix, stored)) for prefix in prefixes]
+        own = network.state_dict(keep_vars=True)  # only now, as it may have taken the file's form
         weights = max(readings, key=lambda reading: len(reading.keys() & own.keys()))
         match = match_weights(network, weights)
         if not match.loaded:
@@ -69,7 +70,9 @@ def load_pretrained(name: str, network: nn.Module, settings: Weights) -> None:
     logger.log(
         level, "Loaded %d tensors into '%s' from %s.%s", len(match.loaded), name, settings.path, match.leftovers()
     )
+    if isinstance(network, Network) and network.assumption:
+        logger.info("%s", network.assumption)
 
 
-def _imported(network: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+def imported(network: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
     return network.import_weights(weights) if weights and isinstance(network, Network) else weights

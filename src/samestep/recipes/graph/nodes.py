@@ -18,7 +18,7 @@ def build_node(node: NodeSpec, networks: Networks) -> Node:
     """The networks that it uses are not its submodules, or each would be saved once for every node."""
     part = node.part.make(networks)
     part = part if isinstance(part, nn.Module) else Function(part, {})
-    _unregister(part, set(networks.built.values()))
+    unregister(part, set(networks.built.values()))
     if node.kind in ("injectors", "losses"):
         shared = {parameter for network in networks.built.values() for parameter in network.parameters()}
         if any(parameter.requires_grad and parameter not in shared for parameter in part.parameters()):
@@ -32,10 +32,10 @@ def build_node(node: NodeSpec, networks: Networks) -> Node:
     return Node(part, node.inputs)
 
 
-def _unregister(part: nn.Module, networks: Collection[nn.Module]) -> None:
+def unregister(part: nn.Module, networks: Collection[nn.Module]) -> None:
     for name, child in list(part.named_children()):
         if child not in networks:
-            _unregister(child, networks)
+            unregister(child, networks)
         elif not isinstance(part, nn.Sequential | nn.ModuleList | nn.ModuleDict):
             delattr(part, name)
             object.__setattr__(part, name, child)  # nn.Module's own would register it again

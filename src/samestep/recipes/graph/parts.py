@@ -38,6 +38,8 @@ class Part(nn.Module):
     step: int = 0
     """Steps done so far."""
     total_steps: int = 0
+    _first_step: int | None = 0
+    """Where training begins from nothing. None if it goes on from another program's state."""
 
     def before_step(self) -> None:
         """Called on every process before each step."""
@@ -89,12 +91,17 @@ class Part(nn.Module):
 class Network(Part):
     """Its keys in the task's state dict start with its name in the config."""
 
+    @property
+    def assumption(self) -> str:
+        """What a weights file cannot show, and what is taken for it. It is logged when one is loaded."""
+        return ""
+
     def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """Turnthe keys of a public file into this network's. Its own keys must pass unchanged."""
+        """Turn the keys of a public file into this network's. Its own keys must pass unchanged."""
         return weights
 
     def export_weights(self, weights: dict[str, Any], layout: str | None) -> dict[str, Any]:
-        """Turnits own keys into those that other tools expect. `layout` is the user's choice among several."""
+        """Turn its own keys into those that other tools expect. `layout` is the user's choice among several."""
         if layout is not None:
             raise samestep.InputError(f"{type(self).__name__} has only one layout of keys. Leave out 'layout'.")
         return weights

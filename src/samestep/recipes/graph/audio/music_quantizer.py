@@ -1,6 +1,6 @@
 """A quantiser that describes each frame of music as a sum of a few codes, chosen in turn."""
 
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.graph.audio.codebook import Codebook, Quantizer
+from samestep.recipes.graph.audio.music_names import from_dlas, to_dlas
 from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, unpadded
 
 _HEAD_WIDTH = 64
@@ -82,11 +83,12 @@ class MusicQuantizer(Quantizer):
         cooling: _Share = 0.999,
         decay: _Share = 0.8,
         revive_below: NonNegativeFloat = 2,
+        form: Literal["own", "dlas"] = "own",
     ) -> None:
         super().__init__()
         if rounds > codes:
             raise samestep.InputError(f"No code is chosen twice, so {rounds} rounds need as many codes.", key="codes")
-        self.bands, self.rounds = bands, rounds
+        self.bands, self.rounds, self.form = bands, rounds, form
         self.start_temperature, self.end_temperature, self.cooling = start_temperature, end_temperature, cooling
         self.encoder = nn.Sequential(
             nn.Linear(bands, width), *(_FeedForward(nn.BatchNorm1d(width), width, dropout) for _ in range(blocks))
@@ -119,6 +121,14 @@ class MusicQuantizer(Quantizer):
     def decode(self, codes: Tensor) -> Tensor:
         shares = self.codebook.look_up(codes).sigmoid() * (codes != NO_CODE)[..., None]
         return 2 * shares.sum(1).mT - 1
+
+    def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return from_dlas(self.state_dict(), weights) if weights.keys() & {"proj.weight", "proj.bias"} else weights
+
+    def export_weights(self, weights: dict[str, Any], layout: str | None) -> dict[str, Any]:
+        if layout not in (None, "dlas"):
+            raise samestep.InputError(f"layout: there is no '{layout}'. Leave it out, or give dlas.")
+        return to_dlas(weights) if (layout or self.form) == "dlas" else weights
 
     def _choose(self, mel: Tensor, real: Tensor) -> _Round:
         """All the rounds, stacked. Padding is left out, and so never reaches batch norm."""

@@ -1,15 +1,16 @@
 """The discrete VAE of Tortoise and XTTS, under their names for its weights."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+import samestep
 from samestep.recipes.graph.audio.codebook import Codebook, Quantizer
 from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, unpadded
 
-# Upstream's files also hold the running values of a loss that is never computed.
+# Tortoise's files also hold the running values of a loss that is never computed.
 _UNUSED = "discrete_loss."
 
 
@@ -72,11 +73,13 @@ class SpeechVae(Quantizer):
         code_width: PositiveInt = 512,
         decay: Annotated[float, Field(ge=0, lt=1)] = 0.99,
         revive_below: NonNegativeFloat = 0.1,
+        form: Literal["tortoise", "dlas"] = "tortoise",
     ) -> None:
         super().__init__()
-        self.bands = bands
+        self.bands, self.form = bands, form
         self.context_frames = 3 + 2 * blocks * self.frames_per_code
         inner = 2 * width
+        reads_codes = form == "dlas" and not blocks  # its first enlargement does
         self.encoder = nn.ModuleList(
             [
                 _Down(bands, width),
@@ -87,9 +90,9 @@ class SpeechVae(Quantizer):
         )
         self.decoder = nn.ModuleList(
             [
-                _conv(code_width, inner, 1),
+                *([] if reads_codes else [_conv(code_width, inner, 1)]),
                 *(_Residual(inner) for _ in range(blocks)),
-                nn.Sequential(_Up(inner, inner), nn.ReLU()),
+                nn.Sequential(_Up(code_width if reads_codes else inner, inner), nn.ReLU()),
                 nn.Sequential(_Up(inner, width), nn.ReLU()),
                 _conv(width, bands, 1),
             ]
@@ -121,7 +124,11 @@ class SpeechVae(Quantizer):
         return {name: value for name, value in weights.items() if not name.startswith(_UNUSED)}
 
     def export_weights(self, weights: dict[str, Any], layout: str | None) -> dict[str, Any]:
-        return super().export_weights(weights, layout) | {
+        if layout not in (None, "tortoise", "dlas"):
+            raise samestep.InputError(f"layout: '{layout}' is neither tortoise nor dlas.")
+        if (layout or self.form) == "dlas":
+            return weights
+        return weights | {
             f"{_UNUSED}accumulator": torch.zeros(100, self.codebook.size),
             f"{_UNUSED}accumulator_index": torch.zeros(1, dtype=torch.int64),
             f"{_UNUSED}accumulator_filled": torch.zeros(1, dtype=torch.int64),

@@ -55,6 +55,45 @@ def centre_crop(path: Path, size: int) -> Tensor:
     return _as_tensor(Image.fromarray(pixels[top : top + size, left : left + size]))
 
 
+class Augmentation:
+    def __init__(
+        self,
+        size: int,
+        min_area: float = 0.08,
+        flip: bool = True,
+        jitter: Jitter = (0.4, 0.4, 0.2, 0.1),
+        jitter_chance: float = 0.8,
+        grey_chance: float = 0.2,
+        blur_chance: float = 0.1,
+    ) -> None:
+        self._size, self._min_area, self._jitter = size, min_area, jitter
+        self._changes = [
+            (0.5 * flip, functional.hflip),
+            (jitter_chance, self._jitter_colours),
+            (grey_chance, self._grey),
+            (blur_chance, self._blur),
+        ]
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        image = _random_crop(image, self._size, self._min_area)
+        for chance, change in self._changes:
+            if random.random() < chance:
+                image = change(image)
+        return _as_tensor(image)
+
+    def _jitter_colours(self, image: Image.Image) -> Image.Image:
+        *amounts, hue = self._jitter
+        for change, amount in random.sample(list(zip(_JITTERS, amounts, strict=True)), len(amounts)):
+            image = change(image, random.uniform(max(1 - amount, 0), 1 + amount)) if amount else image
+        return functional.adjust_hue(image, random.uniform(-hue, hue)) if hue else image
+
+    def _grey(self, image: Image.Image) -> Image.Image:
+        return image.convert("L").convert("RGB")
+
+    def _blur(self, image: Image.Image) -> Image.Image:
+        return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2.0) * self._size / 224))
+
+
 class TwoViews(Dataset):
     """Two augmented views of each image in a folder, `view_a` and `view_b`: crop, flip, colour jitter, grey, blur."""
 
@@ -75,13 +114,8 @@ class TwoViews(Dataset):
         val_share: Share = 0.1,
     ) -> None:
         self._files = find_photos(data, training, hold_out, val_share).files
-        self._size, self._min_area, self._jitter = size, min_area, jitter
-        self._changes = [
-            (0.5 * flip, functional.hflip),
-            (jitter_chance, self._jitter_colours),
-            (grey_chance, self._grey),
-            (blur_chance, self._blur),
-        ]
+        self._size, self._min_area = size, min_area
+        self._view_of = Augmentation(size, min_area, flip, jitter, jitter_chance, grey_chance, blur_chance)
 
     def __len__(self) -> int:
         return len(self._files)
@@ -89,25 +123,6 @@ class TwoViews(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         image = _open_for_crops(self._files[index], self._size, self._min_area)
         return {name: self._view_of(image) for name in self.gives}
-
-    def _view_of(self, image: Image.Image) -> Tensor:
-        image = _random_crop(image, self._size, self._min_area)
-        for chance, change in self._changes:
-            if random.random() < chance:
-                image = change(image)
-        return _as_tensor(image)
-
-    def _jitter_colours(self, image: Image.Image) -> Image.Image:
-        *amounts, hue = self._jitter
-        for change, amount in random.sample(list(zip(_JITTERS, amounts, strict=True)), len(amounts)):
-            image = change(image, random.uniform(max(1 - amount, 0), 1 + amount)) if amount else image
-        return functional.adjust_hue(image, random.uniform(-hue, hue)) if hue else image
-
-    def _grey(self, image: Image.Image) -> Image.Image:
-        return image.convert("L").convert("RGB")
-
-    def _blur(self, image: Image.Image) -> Image.Image:
-        return image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2.0) * self._size / 224))
 
 
 class ProbeImages(Dataset):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import samestep
+from samestep.recipes.graph.byol.names import from_dlas, to_dlas
 from samestep.recipes.graph.parts import Network
 
 
@@ -50,11 +51,19 @@ class Byol(Network):
         return torch.stack(predictions, 1), torch.stack(targets, 1)
 
     def before_step(self) -> None:
-        if self.step == 0:  # the backbone may have been given weights since it was copied
+        if self.step == self._first_step:  # the backbone may have been given weights since it was copied
             self.target.load_state_dict(self._online().state_dict())
 
     def after_update(self, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
         torch._foreach_lerp_(list(self.target.parameters()), list(self._online().parameters()), 1 - self.decay)
+
+    def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return from_dlas(self.backbone, weights)
+
+    def export_weights(self, weights: dict[str, Any], layout: str | None) -> dict[str, Any]:
+        if layout not in (None, "dlas"):
+            raise samestep.InputError(f"layout: there is no '{layout}'. Leave it out, or give dlas.")
+        return to_dlas(self.backbone, weights) if layout else weights
 
 
 def byol_loss(predictions: Tensor, targets: Tensor) -> dict[str, Tensor]:

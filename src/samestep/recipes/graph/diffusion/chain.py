@@ -1,10 +1,13 @@
 """The Gaussian diffusion of Ho et al. (2020), with the learned variance of Nichol and Dhariwal (2021)."""
 
 import math
+from itertools import accumulate
 from typing import Literal
 
 import torch
 from torch import Tensor
+
+import samestep
 
 Schedule = Literal["linear", "cosine"]
 
@@ -55,6 +58,14 @@ class Chain:
         """A chain through `steps` evenly spread steps of this one, from its last, and their numbers here."""
         kept = torch.linspace(len(self) - 1, 0, steps, dtype=torch.float64).round().long().flip(0)
         return Chain(self.alpha_bar[kept]), kept.tolist()
+
+    def strided(self, steps: int, *, ddim: bool) -> tuple["Chain", list[int]]:
+        """As `respaced`, but from its first step, as DL-Art-School has it. For DDIM the stride is a whole number."""
+        if not ddim:
+            kept = list(map(round, accumulate([0.0] + [(len(self) - 1) / max(steps - 1, 1)] * (steps - 1))))
+        elif len(kept := list(range(0, len(self), -(-len(self) // steps)))) != steps:
+            raise samestep.InputError(f"no whole stride keeps {steps} of the {len(self)} timesteps.", key="steps")
+        return Chain(self.alpha_bar[kept]), kept
 
     def add_noise(self, clean: Tensor, t: Tensor, noise: Tensor) -> Tensor:
         return self._at("signal", t, clean) * clean + self._at("noise", t, clean) * noise

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import samestep
+
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
@@ -14,6 +16,13 @@ def group_norm(channels: int) -> nn.GroupNorm:
     """32 groups, or fewer where that would leave a group one channel, whose mean level it would then erase."""
     groups = max(count for count in range(1, 33) if channels % count == 0 and (count == 1 or channels > count))
     return nn.GroupNorm(groups, channels)
+
+
+def dlas_groups(channels: int) -> int:
+    groups = math.gcd(channels, 8 if channels <= 16 else 16 if channels <= 64 else 32)
+    if groups < 4:
+        raise samestep.InputError(f"this form needs multiples of 4 channels, and a layer has {channels}.", key="width")
+    return groups
 
 
 def conv(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:

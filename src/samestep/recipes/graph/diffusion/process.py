@@ -26,9 +26,11 @@ class Process(nn.Module):
         timesteps: Annotated[int, Field(gt=20)] = 4000,
         predicts: Literal["noise", "velocity"] = "noise",
         rescale_time: bool = True,
+        spacing: Literal["even", "dlas"] = "even",
     ) -> None:
         super().__init__()
         self.chain, self.predicts = Chain(signal_shares(schedule, timesteps)), predicts
+        self.spacing = spacing
         self._time_of_a_step = 1000 / timesteps if rescale_time else 1.0
 
     def denoise(self, denoiser: Denoiser, noisy: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +54,10 @@ class Sampling:
         if steps > len(process.chain):
             raise samestep.InputError(f"{steps} is more than the {len(process.chain)} timesteps.", key="steps")
         self._process, self._method, self._start = process, method, start
-        self._chain, self._timesteps = process.chain.respaced(steps)
+        if process.spacing == "dlas":
+            self._chain, self._timesteps = process.chain.strided(steps, ddim=method == "ddim")
+        else:
+            self._chain, self._timesteps = process.chain.respaced(steps)
 
     def __call__(self, denoiser: Denoiser, draw_noise: Callable[[], Tensor]) -> Tensor:
         x = draw_noise()

@@ -1,7 +1,7 @@
 """The U-Net of Nichol and Dhariwal (2021), optionally conditioned on a small image and on numbers."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -29,6 +29,7 @@ class UNet(Network):
         channels: PositiveInt = 3,
         condition_channels: NonNegativeInt = 0,
         learn_variance: bool = True,
+        form: Literal["openai", "dlas"] = "openai",
     ) -> None:
         super().__init__()
         _check_shape(width, multipliers, attention, heads)
@@ -63,6 +64,15 @@ class UNet(Network):
                 stage.append(Upsample(now))
         last = layers.zeroed(layers.conv(now, 2 * channels if learn_variance else channels))
         self.out = nn.Sequential(layers.group_norm(now), nn.SiLU(), last)
+        self.form = form
+        for norm in self.modules() if form == "dlas" else ():
+            if isinstance(norm, nn.GroupNorm):
+                norm.num_groups = layers.dlas_groups(norm.num_channels)
+
+    @property
+    def assumption(self) -> str:
+        taken, other = ("DL-Art-School", "openai") if self.form == "dlas" else ("OpenAI", "dlas")
+        return f"A file does not show the norms' groups. Those of {taken} are taken; the others are form: {other}."
 
     def forward(self, noisy: Tensor, time: Tensor, *conditions: Tensor) -> Tensor:
         """A condition is an image, which is enlarged, or N×K numbers, a plane for each."""

@@ -1,6 +1,7 @@
 """Pairs of a large and a small image, from a folder of images of any size."""
 
 import io
+import math
 import random
 from pathlib import Path
 from typing import Annotated, Any
@@ -52,10 +53,12 @@ class ImagePairs(Dataset):
         blur: _Strengths | None = None,
         noise: _Strengths | None = None,
         jpeg: _Qualities | None = None,
+        multiple: PositiveInt = 1,
     ) -> None:
         if crop % scale:
             raise samestep.InputError(f"{crop} is no multiple of the scale, {scale}.", key="crop")
         self.training, self.scale, self.crop, self.flip, self.min_zoom = training, scale, crop, flip, min_zoom
+        self.multiple = math.lcm(scale, multiple)
         self.repeat = repeat if training else 1
         self.blur, self.noise, self.jpeg = blur, noise, jpeg
         photos = find_photos(data, training, hold_out, val_share)
@@ -88,8 +91,8 @@ class ImagePairs(Dataset):
 
     def _cut(self, image: Pixels) -> Pixels:
         if not self.training:
-            image = _at_least(image, self.scale)
-            return image[: image.shape[0] // self.scale * self.scale, : image.shape[1] // self.scale * self.scale]
+            image = _at_least(image, unit := self.multiple)
+            return image[: image.shape[0] // unit * unit, : image.shape[1] // unit * unit]
         image = _at_least(image, self.crop)
         side = min(round(self.crop / random.uniform(self.min_zoom, 1)), *image.shape[:2])
         top, left = (random.randint(0, length - side) for length in image.shape[:2])

@@ -1,5 +1,6 @@
 """ESRGAN's generator (Wang et al., 2018), and a light form of it for the CPU."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -64,10 +65,17 @@ class RRDB(_Enlarger):
         growth: PositiveInt = 32,
         blocks: PositiveInt = 23,
         scale: Literal[1, 2, 3, 4, 8] = 4,
+        form: Literal["esrgan", "dlas", "unshuffled"] = "esrgan",
     ) -> None:
         super().__init__()
-        self._factors = _ENLARGEMENTS[scale]
-        self.conv_first = _conv(3, width)
+        if form == "unshuffled" and scale > 2:
+            raise samestep.InputError("this form has the scales 1 and 2 only.", key="form")
+        self.form, self._scale = form, scale
+        self._folding = 4 // scale if form == "unshuffled" else 1
+        self._factors = _ENLARGEMENTS[scale * self._folding]
+        if form == "dlas":  # it keeps both convolutions at any scale
+            self._factors = (*self._factors, 1, 1)[: max(len(self._factors), 2)]
+        self.conv_first = _conv(3 * self._folding**2, width)
         self.body = nn.Sequential(*(ResidualInResidual(width, growth, gain=0.2) for _ in range(blocks)))
         self.conv_body = _conv(width, width)
         for number, _ in enumerate(self._factors, 1):
@@ -81,20 +89,58 @@ class RRDB(_Enlarger):
                 nn.init.kaiming_normal_(parameter).detach().mul_(0.1)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.conv_first(images)
-        x = x + self.conv_body(self.body(x))
+        if self._folding == 1:
+            return self._enlarge(self.features(images))
+        height, width = images.shape[-2:]
+        padded = F.pad(images, (0, -width % self._folding, 0, -height % self._folding), "replicate")
+        enlarged = self._enlarge(self.features(F.pixel_unshuffle(padded, self._folding)))
+        return enlarged[..., : height * self._scale, : width * self._scale]
+
+    def features(self, images: Tensor) -> Tensor:
+        first = self.conv_first(images)
+        body = self.body(first)
+        return (body if self.form == "dlas" else first) + self.conv_body(body)
+
+    def _enlarge(self, x: Tensor) -> Tensor:
         for number, factor in enumerate(self._factors, 1):
             x = _activated(getattr(self, f"conv_up{number}")(F.interpolate(x, scale_factor=factor)))
         return self.conv_last(_activated(self.conv_hr(x)))
 
+    def _take_form_of(self, first_weight: Any) -> None:
+        """BasicSR's files for ×2 and ×1 show their form, by the inputs of the first layer. So do a run's own."""
+        folding, like = 4 // self._scale, self.conv_last.weight
+        if self.form != "esrgan" or folding < 2 or getattr(first_weight, "shape", ())[1:2] != (3 * folding**2,):
+            return
+        width = self.conv_first.out_channels
+        self.form, self._folding, self._factors = "unshuffled", folding, _ENLARGEMENTS[4]
+        for name, inputs in (("conv_first", 3 * folding**2), ("conv_up1", width), ("conv_up2", width)):
+            self.add_module(name, _conv(inputs, width).to(like).requires_grad_(like.requires_grad).train(self.training))
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._take_form_of(state_dict.get(f"{prefix}conv_first.weight"))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    @property
+    def assumption(self) -> str:
+        if self.form == "unshuffled":
+            return ""
+        taken, other = ("DL-Art-School", "esrgan") if self.form == "dlas" else ("ESRGAN and BasicSR", "dlas")
+        return f"A file does not show RRDB's long skip. That of {taken} is taken; the other is form: {other}."
+
     def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        self._take_form_of(weights.get("conv_first.weight"))
         own = {public: key for layout in LAYOUTS for key, public in self._names_in(layout).items()}
         return {own.get(key, key): value for key, value in weights.items()}
 
     def export_weights(self, weights: dict[str, Any], layout: str | None) -> dict[str, Any]:
-        if layout is not None and layout not in LAYOUTS:
-            raise samestep.InputError(f"layout: '{layout}' is none of {', '.join(LAYOUTS)}.")
-        names = self._names_in(layout or LAYOUTS[0])
+        if layout is not None and layout not in (*LAYOUTS, "dlas"):
+            raise samestep.InputError(f"layout: '{layout}' is none of {', '.join(LAYOUTS)}, dlas.")
+        if layout is not None and (layout == "dlas") != (self.form == "dlas"):
+            raise samestep.InputError(
+                f"layout: this network has form: {self.form}. The programs that read '{layout}' have another long "
+                "skip, and would load the file and give worse images. Leave it out for the network's own keys."
+            )
+        names = self._names_in(layout if layout in LAYOUTS else LAYOUTS[0])
         return {names[key]: value for key, value in weights.items()}
 
     def _names_in(self, layout: str) -> dict[str, str]:
