@@ -9,6 +9,7 @@ import torch
 import harness
 import samestep
 from samestep.compat.dlas import translate
+from samestep.compat.translation import RunFacts
 from samestep.config.check import check_config
 from samestep.config.draft import Draft
 from samestep.fileio import yaml_text
@@ -192,6 +193,13 @@ HONOURED = [
     ({}, {"activation_checkpointing": ["gen.body.*"], "steps": 4, "checkpoint.every": 2, "log.every": 1}),
     ({"checkpointing_enabled": False}, {"activation_checkpointing": []}),
     ({"force_start_step": 0, "anomaly_detection": False, "keep_optimizer_states_on_cpu": False}, {"steps": 4}),
+    ({"anomaly_detection": True}, {"detect_anomaly": True}),
+    ({"start_step": 9, "training_data_encountered": 7}, {"options.dlas.start": {"step": 10, "samples": 7}}),
+    ({f"{GEN}.optimizer_params.weight_decay": None}, {"phases.gen.optimizer.weight_decay": 0}),
+    (
+        {f"{GEN}.optimizer_params.weight_decay": None, f"{GEN}.optimizer": "lamb"},
+        {"phases.gen.optimizer.weight_decay": 0.01},
+    ),
     ({"use_tb_logger": True}, {"log.tensorboard": True}),
     (
         {"wandb": True, "wandb_project_name": "p", "wandb_run_name": "r"},
@@ -200,7 +208,7 @@ HONOURED = [
     ({"wandb": True, "wandb_progress_use_raw_steps": True}, {"log.axis": "steps"}),
     ({"datasets.train.n_workers": 3, "train.manual_seed": 7}, {"workers": 3, "seed": 7, "eval.batch_size": 1}),
     ({"datasets.val.batch_size": 2}, {"eval.batch_size": 2}),
-    ({"datasets.train.fixed_corruptions": ["jpeg-broad"]}, {"options.dataset.jpeg": [15, 75]}),
+    ({"datasets.train.fixed_corruptions": ["jpeg-broad"]}, {"options.dataset.corruptions": ["jpeg-broad"]}),
     ({"datasets.train.batch_size": 6, "train.mega_batch_factor": 4}, {"batch_size": 6, "micro_batch_size": 2}),
     ({"networks.disc.after": 9}, {"options.networks.disc.after": 9, "options.networks.disc.norm": "group"}),
     ({"networks.disc.trainable": False}, {"options.networks.disc.frozen": True}),
@@ -214,7 +222,7 @@ HONOURED = [
     ({f"{GEN}.optimizer": "adamw_zero"}, {"sharding": "optimizer", "phases.gen.optimizer.name": "adamw"}),
     (
         {f"{GEN}.optimizer": "lars", f"{GEN}.optimizer_params": {"lr": 1, "momentum": 0.8, "lars_coefficient": 0.01}},
-        {"phases.gen.optimizer.momentum": 0.8, "phases.gen.optimizer.args.trust": 0.01},
+        {"options.dlas.optimizers.gen.momentum": 0.8, "options.dlas.optimizers.gen.trust": 0.01},
     ),
     ({f"{GEN}.optimizer_params.after": 1}, {f"{OURS}.losses.pix.after": 1, f"{OURS}.losses.gan.after": 2}),
     (
@@ -273,7 +281,7 @@ def test_a_key_is_honoured(translated, changes, expected):
 
 def test_each_key_that_changes_nothing_gets_one_warning(translated):
     idle = [
-        *("cuda_benchmarking_enabled", "ddp_find_unused_parameters", "ddp_static_graph", "training_data_encountered"),
+        *("cuda_benchmarking_enabled", "ddp_find_unused_parameters", "ddp_static_graph"),
         *("datasets.train.pin_memory", "networks.gen.wandb_debug", "path.optimizer_reset", "train.eta_min"),
         *(f"{GEN}.check_grads_for_nan", f"{GEN}.step_outputs", f"{GEN}.loss_log_buffer", f"{GEN}.lr"),
     ]
@@ -319,25 +327,19 @@ def test_the_batch_stays_global(translated):
 
 def test_every_part_without_a_counterpart_is_named_at_once(translated):
     changes = {
-        "anomaly_detection": True,
-        "keep_optimizer_states_on_cpu": True,
-        "start_step": 500,
-        "force_start_step": 500,
+        "start_step": -5,
         "datasets.train.mode": "paired_voice_audio",
         "datasets.val.fixed_corruptions": ["saturation"],
         "networks.gen.which_model_G": "unified_voice2",
         "networks.disc.in_nc": 1,
-        "path.resume_state": "100.state",
         "path.pretrain_model_gne": "typo.pth",
-        f"{GEN}.optimizer": "mu_adamw",
-        f"{GEN}.optimizer_params.param_groups": {"head": {"lr": 1}},
+        f"{GEN}.optimizer": "adafactor",
         f"{GEN}.injectors.small.type": "random_shift",
         f"{GEN}.injectors.large.no_accum": True,
         f"{GEN}.losses.shift.type": "nv_tacotron2_loss",
         f"{GEN}.losses.pix.wieght": 1,
         "train.niter": "many",
-        "train.default_lr_scheme": "ProgressiveMultiStepLR",
-        "eval.evaluators.words.type": "wer",
+        "train.default_lr_scheme": "OneCycle",
     }
     with pytest.raises(samestep.InputError) as caught:
         translated(changes)
@@ -364,8 +366,9 @@ COSINE = {"default_lr_scheme": "CosineAnnealingLR_Restart", "gen_lr_steps": None
         ({**COSINE, "T_period": [2], "eta_min": 1e-4, "warmup": 3}, [1, 1, 1, 1, 0.75]),
     ],
 )
-def test_the_rate_follows_the_scheme(translated, train, shares):
-    config = check_config(Draft(translated({f"train.{key}": value for key, value in train.items()}).config))
+def test_a_run_of_the_first_release_keeps_its_rates(translated, train, shares):
+    translation = translated({f"train.{key}": value for key, value in train.items()})
+    config = check_config(Draft(translation.for_run(RunFacts(stored={"options": {}})).config))
     rate = make_schedule(config.phases["gen"].schedule, 2e-4, RunSize(4, 100, 100))
     assert [rate(step) / 2e-4 for step in range(len(shares))] == pytest.approx(shares)
 

@@ -1,9 +1,9 @@
 """Each way of sampling, and each kind of stream, on any number of processes and through resumes."""
 
 import pytest
-from in_stages import alone, result, run_all, through_three_resumes
 
 from harness import assert_close, assert_same_bits
+from in_stages import alone, result, run_all, through_three_resumes
 from tasks import sampled
 
 

@@ -84,11 +84,20 @@ def _for_run(translation: Translation, out: str | None, assignments: list[str]) 
     stored = _stored_config(
         out, given.get("checkpoint.mirror") or translation.config.get("checkpoint", {}).get("mirror")
     )
+    source = _checkpoint_of(translation.config.get("options", {}))
     if translation.for_run is not None:
-        return translation.for_run(RunFacts(out, stored, tuple(given)))
-    if stored is not None and not translation.only_evaluates:
+        translation = translation.for_run(RunFacts(out, stored, tuple(given)))
+    elif stored is not None:
         keep_as_stored(translation.config, stored)
+    if stored is not None and source is not None:
+        began_with = (_checkpoint_of(stored.get("options", {})), (stored.get("init_from") or {}).get("path"))
+        text = f"{out} holds a run, which goes on from its own checkpoint. To take {source}, choose another --out."
+        translation.warnings += [] if source in began_with else [text]
     return translation
+
+
+def _checkpoint_of(options: dict[str, Any]) -> str | None:
+    return options.get("resume_from") or (options.get("dlas") or {}).get("start", {}).get("state_file")
 
 
 class _ScoreCommand(TrainCommand):
@@ -111,8 +120,7 @@ class _ScoreCommand(TrainCommand):
 def _names_weights(config: Config) -> bool:
     options = config.options
     networks = [entry for entry in (options.get("networks") or {}).values() if entry and not entry.get("frozen")]
-    state = options.get("resume_from") or (options.get("dlas") or {}).get("start", {}).get("state_file")
-    return bool(config.init_from or state or any(entry.get("weights") for entry in networks))
+    return bool(config.init_from or _checkpoint_of(options) or any(entry.get("weights") for entry in networks))
 
 
 def compat(words: list[str]) -> int:
@@ -136,7 +144,7 @@ def compat(words: list[str]) -> int:
     rank_info = launched_rank_info(own.nproc)
     processes = rank_info.size if rank_info.size > 1 else own.nproc or 1
     translation: Translation = importlib.import_module(f"samestep.compat.{script}").translate(theirs, processes)
-    if script != "sagemaker":
+    if script != "sagemaker" and not translation.only_evaluates and not own.eval_only:
         translation = _for_run(translation, own.out or translation.out, own.set)
     show_messages(rank_info.rank == 0)
     for warning in translation.warnings:

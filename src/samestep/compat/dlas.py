@@ -1,5 +1,6 @@
 """DL-Art-School's command line, and the option file that it names."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,22 @@ from samestep.compat.dlas_data import read_dataset
 from samestep.compat.dlas_file import NEEDED, Report, Section
 from samestep.compat.dlas_injectors import Graph
 from samestep.compat.dlas_networks import RECOMPUTED, Entry, read_network
-from samestep.compat.dlas_optimizers import read_optimizer, read_schedule
+from samestep.compat.dlas_optimizers import (
+    as_function,
+    is_plain_schedule,
+    read_optimizer,
+    read_schedule,
+    read_schedule_function,
+)
 from samestep.compat.dlas_steps import read_step
-from samestep.compat.translation import Flags, Translation
+from samestep.compat.translation import Flags, RunFacts, Translation
 from samestep.compat.values import place
 
 _EMA_INTERVAL_ON_CPU = 10
 
 
-def translate(arguments: list[str], processes: int) -> Translation:
+def translate(arguments: list[str], processes: int, run: RunFacts | None = None) -> Translation:
+    run = run or RunFacts()
     flags = Flags("dlas", "Train a graph from a DL-Art-School option file.")
     flags.add_argument("-opt", type=Path, required=True, help="The option file")
     flags.add_argument("--launcher", choices=("none", "pytorch"), help="No effect: a launcher is noticed by itself")
@@ -25,16 +33,20 @@ def translate(arguments: list[str], processes: int) -> Translation:
     given = flags.read(arguments)
     if given.launcher == "pytorch" and processes == 1:
         flags.warn("--launcher has no effect: give --nproc N, or start the command under torchrun.")
-    report = Report(flags.warn)
+    is_first_form = run.stored is not None and not run.stored.get("options", {}).get("dlas")
+    report = Report(flags.warn, is_first_form)
     file = Section.read(given.opt, report)
-    config = _config(file, processes)
+    config = _config(file, processes, run)
     name = file.get("name", str, NEEDED)
     file.finish()
     report.raise_problems()
-    return Translation(config, place(f"experiments/{name}"), flags.warnings)
+    out = place(f"experiments/{name}")
+    if (script := config["options"].get("dlas")) and script.get("hooks"):
+        script |= {"run_folder": run.out or out, "log_every": config["log"]["every"]}
+    return Translation(config, out, flags.warnings, for_run=functools.partial(translate, arguments, processes))
 
 
-def _config(file: Section, processes: int) -> dict[str, Any]:
+def _config(file: Section, processes: int, run: RunFacts) -> dict[str, Any]:
     train, loading = file.section("train"), file.section("datasets").section("train")
     scale, sizes = file.get("scale", int, 1, least=1), _batch_sizes(loading, train, processes)
     config: dict[str, Any] = {"recipe": "graph", "options": {}, "steps": train.get("niter", int, NEEDED, least=1)}
@@ -48,11 +60,18 @@ def _config(file: Section, processes: int) -> dict[str, Any]:
 
     data = read_dataset(loading, scale)
     graph = Graph({}, set(data.names if data else ()), sizes["micro_batch_size"] * processes < sizes["batch_size"])
+    graph.has_own_data = data is not None and not data.names
     for name, network in file.section("networks").sections():
         graph.networks |= read_network(name, network, file.section("path"), scale)
     options = config["options"]
     options |= {"data": data and data.folder, "dataset": data.entry if data else {}, **_lengths(train)}
-    options |= {"networks": graph.networks, "phases": _phases(file, graph, config)}
+    script: dict[str, Any] = {
+        "start": _start(file, sizes["batch_size"]),
+        "state_on_cpu": file.get("keep_optimizer_states_on_cpu", bool, False),
+    }
+    options |= {"networks": graph.networks, "phases": _phases(file, graph, config, script, run)}
+    script["hooks"] = [name for name, network in graph.networks.items() if _is_users(network)]
+    options |= file.form(dlas=script)
     dlas_watching.read_evaluation(file, graph, config, scale)
     options |= dlas_watching.read_pictures(file.section("logger"), graph)
     _finish_networks(file, config)
@@ -62,7 +81,7 @@ def _config(file: Section, processes: int) -> dict[str, Any]:
 def _batch_sizes(loading: Section, train: Section, processes: int) -> dict[str, int]:
     """The script's batch is global already. Each process cuts its share into `mega_batch_factor` parts."""
     batch_size, parts = loading.get("batch_size", int, NEEDED, least=1), train.get("mega_batch_factor", int, 1, least=1)
-    train.skip("mod_batch_factor_every")
+    train.skip("mod_batch_factor_every", "mod_batch_factor_also_disable_checkpointing")
     if other := train.get("mod_batch_factor", int, least=1):
         parts = max(parts, other)
         train.warn("mod_batch_factor", f"cannot vary from step to step, so every batch is cut into {parts} parts.")
@@ -76,24 +95,40 @@ def _machine(file: Section, processes: int) -> dict[str, Any]:
         file.warn("gpu_ids", f"has no effect: choose GPUs with CUDA_VISIBLE_DEVICES and --nproc. It lists {ids}.")
     file.without_effect("cuda_benchmarking_enabled", why="kernels are chosen by samestep.")
     file.without_effect("ddp_find_unused_parameters", "ddp_static_graph", why="any parameter may go unused.")
-    file.only("anomaly_detection", [False], "A loss that is not finite is named in events.jsonl. Remove the key.")
-    file.only("keep_optimizer_states_on_cpu", [False], "With several GPUs, --set sharding=optimizer saves memory.")
-    return {"precision": "fp16" if file.get("fp16", bool) else "fp32", "tf32": True}
+    anomaly = {"detect_anomaly": True} if file.get("anomaly_detection", bool) else {}
+    return {"precision": "fp16" if file.get("fp16", bool) else "fp32", "tf32": True, **anomaly}
 
 
 def _saving(file: Section) -> dict[str, Any]:
     paths = file.section("path")
-    from_weights = "Give its weights as path.pretrain_model_NAME, and shorten the run and its schedule to suit."
-    for key in ("start_step", "force_start_step"):
-        file.only(key, [-1, 0], f"A new run begins at step 0. {from_weights}")
-    file.without_effect("training_data_encountered", why="a new run counts its samples from 0.")
-    paths.only(
-        "resume_state", [], f"The same command resumes a samestep run. The script's state is a pickle. {from_weights}"
-    )
-    paths.without_effect("optimizer_reset", why="to drop a run's optimiser, use samestep train --reset-optimizer.")
     paths.skip("strict_load")
     checkpoint = file.section("logger").renamed(every="save_checkpoint_freq")
     return {"checkpoint": checkpoint | ({"mirror": paths.file("alt_path")} if "alt_path" in paths else {})}
+
+
+def _start(file: Section, batch_size: int) -> dict[str, Any]:
+    """The script's keys name the iteration before the first."""
+    paths, forced = file.section("path"), file.get("force_start_step", int, least=-1)
+    step, samples = (
+        file.get("start_step", int, -1, least=-1) + 1,
+        file.get("training_data_encountered", int, 0, least=0),
+    )
+    start: dict[str, Any] = {"step": step, "samples": samples}
+    if "resume_state" in paths:
+        steps = file.section("steps").sections()
+        start = {
+            "state_file": paths.file("resume_state"),
+            "models_dir": place(f"../experiments/{file.get('name', str, '')}/models"),
+            "optimizers": {name: s.get("optimizer", str, "adamw") for name, s in steps if "optimizer_params" in s},
+            "reset_optimizers": paths.get("optimizer_reset", bool, False),
+        }
+        if forced is not None:
+            file.warn("force_start_step", f"wins over path.resume_state: the run goes on at iteration {forced + 1}.")
+    else:
+        paths.without_effect("optimizer_reset", why="there is no resume_state to drop the optimisers of.")
+    if forced is not None:
+        start |= {"step": forced + 1, "forced_step": forced + 1, "forced_samples": max(forced, 0) * batch_size}
+    return start
 
 
 def _validation_interval(train: Section, batch_size: int) -> str | None:
@@ -108,26 +143,74 @@ def _lengths(train: Section) -> dict[str, bool]:
     return {key: True for key, is_wanted in wanted.items() if is_wanted}
 
 
-def _phases(file: Section, graph: Graph, config: dict[str, Any]) -> dict[str, Entry]:
-    """Also adds their optimisers and schedules to `config`."""
+def _is_users(network: Entry) -> bool:
+    return ".py:" in network.get("type", "")
+
+
+def _is_set(section: str, run: RunFacts) -> bool:
+    """Whether --set changes these settings, which must then be the ones in use. A run keeps what it began with."""
+    script = (run.stored or {}).get("options", {}).get("dlas") or {}
+    is_changed = any(section in key.split(".")[:3] and not key.startswith("options.") for key in run.set_keys)
+    return not script.get(f"{section}s") and (is_changed or (section == "optimizer" and "sharding" in run.set_keys))
+
+
+def _phases(
+    file: Section, graph: Graph, config: dict[str, Any], script: dict[str, Any], run: RunFacts
+) -> dict[str, Entry]:
+    """Also adds their optimisers and schedules: to `config` where its settings can state them, or else to `script`."""
     phases, settings, train = {}, {}, file.section("train")
+    train.only("clear_state", [False], "A restart keeps the optimiser's state. Remove the key.")
+    script |= {"optimizers": {}, "schedules": {}}
     for name, step in file.section("steps").sections():
         phases[name] = read_step(step, graph)
-        if "losses" in step:
-            optimizer = read_optimizer(step, train)
-            settings[name] = {"optimizer": optimizer, "schedule": read_schedule(train, optimizer["lr"])}
-            config |= {"sharding": "optimizer"} if step.get("optimizer") == "adamw_zero" else {}
-        else:
+        if "losses" not in step:
             step.skip("optimizer")
             step.section("optimizer_params").rest()
+            continue
+        settings[name] = own = {"optimizer": (optimizer := read_optimizer(step, train))}
+        config |= {"sharding": "optimizer"} if step.get("optimizer") == "adamw_zero" else {}
+        is_progressive = train.get("default_lr_scheme") == "ProgressiveMultiStepLR"
+        if file.report.is_first_form or is_plain_schedule(train) or (_is_set("schedule", run) and not is_progressive):
+            own["schedule"] = read_schedule(train, optimizer["lr"])
+            if not (file.report.is_first_form or is_plain_schedule(train)):
+                file.report.warn("--set schedule needs samestep's own schedule, whose rates differ from the script's.")
+        else:
+            script["schedules"][name] = schedule = read_schedule_function(train, optimizer["lr"])
+            optimizer["lr"] = schedule["lr"] = optimizer["lr"] or schedule.get("force_lr", 0)  # rates are shares of it
+        networks = [graph.networks.get(network, {}) for network in phases[name].get("trains", ())]
+        is_needed = optimizer["name"] == "mu_adamw" or "groups" in optimizer or is_progressive or script["state_on_cpu"]
+        if _takes_function(step, networks, is_needed, run):
+            script["optimizers"][name], own["optimizer"] = as_function(optimizer)
+        settings[name] = {key: value for key, value in own.items() if value}
     if not settings:
         file.problem("steps", "there must be a step with losses.")
     config |= next(iter(settings.values())) if len(settings) == 1 else {"phases": settings}
     return phases
 
 
+def _takes_function(step: Section, networks: list[Entry], is_needed: bool, run: RunFacts) -> bool:
+    kind = step.get("optimizer")
+    if kind in ("lamb", "adamw_zero") or step.report.is_first_form:
+        if is_needed:
+            what = "param_groups, ProgressiveMultiStepLR and keep_optimizer_states_on_cpu"
+            step.problem("optimizer", f"{what} need a new run with adamw, adam, mu_adamw, sgd or lars.")
+        return False
+    # The settings spare every vector its decay and no embedding. That is right for most built-in networks.
+    is_better = kind == "lars" or any(_is_users(n) or n.get("type") == "music_quantizer" for n in networks)
+    if is_better and not is_needed and _is_set("optimizer", run):
+        what = "is LARS without the script's clipping" if kind == "lars" else "decays embeddings and no vector"
+        step.warn("optimizer", f"is samestep's own because of --set, which {what}. Change the file instead.")
+        return False
+    return is_needed or is_better
+
+
 def _finish_networks(file: Section, config: dict[str, Any]) -> None:
     options, recomputes = config["options"], file.get("checkpointing_enabled", bool)
+    if any(network.get("type") == "timm_backbone" for network in options["networks"].values()):
+        if options["dataset"].get("normalize") != "imagenet" and options["dataset"].get("type") == "dlas_views":
+            file.warn("datasets.train.normalize", "is not set, but the ResNet here always takes ImageNet's scaling.")
+        for key in ("dataset", "val_dataset"):  # it scales its own input
+            options.get(key, {}).pop("normalize", None)
     trained = [name for phase in options["phases"].values() for name in phase.get("trains", ())]
     for name, network in options["networks"].items():
         kind = network.get("type", "")

@@ -14,11 +14,20 @@ NEEDED: Any = object()
 Choice = TypeVar("Choice")
 
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
+_PLUGS = {
+    "network": "a torch.nn.Module that takes the entry's other keys",
+    "backbone": "a torch.nn.Module from images to vectors of its `num_features`",
+    "data set": "a map-style data set of dicts that takes the entry's path as `data`, and its other keys",
+    "loss": "a function whose parameter NAME gets the state that NAME_key names",
+    "injector": "a function from the state under 'in' to that under 'out'",
+}
 
 
 @dataclass
 class Report:
     warn: Callable[[str], None]
+    is_first_form: bool = False
+    """Whether the run began under the first release's translation, whose networks, data and rates it must keep."""
     problems: list[tuple[int, str]] = field(default_factory=list)
 
     def raise_problems(self) -> None:
@@ -78,7 +87,7 @@ class Section:
         value = self.get(key, object, default)
         names = [] if value is None else value if isinstance(value, list) else [value]
         if not all(isinstance(name, str) for name in names):
-            self.problem(key, "only names can stand here. Give a network its fixed values under 'args'.")
+            self.problem(key, "only names can stand here.")
         return [name for name in names if isinstance(name, str)]
 
     def file(self, key: str, default: Any = None) -> str | None:
@@ -97,9 +106,19 @@ class Section:
         name = self.get(key, str, default)
         if name not in known:
             if name:
-                self.problem(key, f"the {what} '{name}' has no counterpart. These have: {', '.join(known)}.")
+                own = f" Supply it as {key}: file.py:Name, {_PLUGS[what]}." if what in _PLUGS else ""
+                self.problem(key, f"the {what} '{name}' has no counterpart.{own} These have: {', '.join(known)}.")
             self.rest()
         return known.get(name)
+
+    def own_code(self, key: str) -> str | None:
+        """The key's value as the graph's `type`, if it is the user's file.py:Name."""
+        source, _, member = self.get(key, str, "").rpartition(":")
+        return f"{place(source)}:{member}" if source.endswith(".py") else None
+
+    def form(self, **keys: Any) -> dict[str, Any]:
+        """Options that give the script's own numbers, for all but a run that began without them."""
+        return {} if self.report.is_first_form else keys
 
     def section(self, key: str) -> "Section":
         if key not in self._children:

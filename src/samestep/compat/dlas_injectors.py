@@ -23,6 +23,8 @@ class Graph:
     """State that held a loss for `direct` to take the mean of, and the loss that computes it here."""
     wholes: dict[str, str] = field(default_factory=dict)
     """For each patch, the image that it was cut from."""
+    has_own_data: bool = False
+    """Then the data's names are known only as far as something reads them."""
 
     def add_network(self, name: str, entry: Entry) -> str:
         """Under a free name, unless an equal one is there."""
@@ -47,7 +49,7 @@ def read_injector(given: Section, graph: Graph) -> Entry | None:
     )
     outputs = [name for key in ("out", "out_key_x_start") for name in given.names(key)]
     graph.names.update(outputs)
-    read = given.choose("type", _INJECTORS, "injector")
+    read = _own if given.own_code("type") else given.choose("type", _INJECTORS, "injector")
     entry = read(given, graph) if read else None
     if entry is None:
         for name in outputs:
@@ -55,12 +57,31 @@ def read_injector(given: Section, graph: Graph) -> Entry | None:
     return entry and entry | common
 
 
+def _own(given: Section, graph: Graph) -> Entry:
+    return {"type": given.own_code("type"), **given.renamed(**{"in": "in", "out": "out"}), **given.rest()}
+
+
+def _inputs(given: Section) -> tuple[list[str], Entry]:
+    """The state names, and the values that stand among them. The script takes the text None for one."""
+    listed = value if isinstance(value := given.get("in", object, []), list) else [value]
+    fixed = {
+        n: None if item == "None" else item for n, item in enumerate(listed) if item == "None" or type(item) is not str
+    }
+    return [item for n, item in enumerate(listed) if n not in fixed], {"literals": fixed} if fixed else {}
+
+
 def _generator(given: Section, graph: Graph) -> Entry:
-    network, inputs, out = given.get("generator", str, NEEDED), given.names("in"), given.get("out", object, NEEDED)
-    entry = {"type": "call", "network": network, "in": inputs, "out": out} | given.renamed(method="method", args="args")
+    network, out = given.get("generator", str, NEEDED), given.get("out", object, NEEDED)
+    inputs, literals = _inputs(given)
+    graph.names.update(inputs if graph.has_own_data else ())
+    entry = (
+        {"type": "call", "network": network, "in": inputs, "out": out}
+        | literals
+        | given.renamed(method="method", args="args")
+    )
     entry |= {} if given.get("grad", bool, True) else {"grad": False, "mode": "eval"}
     entry |= {} if given.get("fp16", bool, True) else {"autocast": False}
-    # Two networks returned their own losses, which are parts of their own here.
+    # Three networks return their own losses there, and other things here.
     kind, outputs = graph.networks.get(network, {}).get("type") if "method" not in entry else None, given.names("out")
     if kind == "byol" and outputs:
         entry["out"] = [f"{outputs[0]}_predictions", f"{outputs[0]}_targets"]
@@ -69,6 +90,8 @@ def _generator(given: Section, graph: Graph) -> Entry:
         error, commitment, reconstruction = [*outputs, None, None][:3]
         entry["out"] = [reconstruction or f"{error}_reconstruction", None, commitment]
         graph.folded[outputs[0]] = {"type": "mel_mse", "in": [entry["out"][0], *inputs]}
+    elif kind == "music_quantizer":
+        entry["out"] = [None, None, *outputs]
     return entry
 
 
@@ -85,6 +108,7 @@ def diffusion_keys(given: Section, graph: Graph, like: str) -> Entry:
     for key, value in {"model_mean_type": "epsilon", "model_var_type": "learned_range", "loss_type": "mse"}.items():
         arguments.only(key, [value])
     process = {"type": "diffusion_process", "rescale_time": arguments.get("rescale_timesteps", bool, False)}
+    process |= given.form(spacing="dlas")
     process |= betas.renamed(schedule="schedule_name", timesteps="num_diffusion_timesteps")
     conditions = given.section("model_input_keys").renamed(condition="low_res", strengths="corruption_factor")
     network = given.get("generator", str, NEEDED)

@@ -4,13 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 from samestep.compat.dlas_file import NEEDED, Section
-from samestep.compat.values import place
 
 Entry = dict[str, Any]
 
 # What `checkpointing_enabled` recomputes.
 RECOMPUTED = {"rrdb": ["body.*"], "diffusion_unet": ["input_blocks.*", "middle_block", "output_blocks.*"]}
+_MUSIC_SIZES = {
+    "bands": "op_dim",
+    "width": "dim",
+    "codes": "num_classes",
+    "blocks": "enc_depth",
+    "layers": "head_depth",
+}
 _BACKBONES = {name: name for name in ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")}
+_BACKBONES["resnet52"] = "resnet50"  # so the script calls it
 
 
 def read_network(name: str, given: Section, paths: Section, scale: int) -> dict[str, Entry]:
@@ -25,9 +32,8 @@ def read_network(name: str, given: Section, paths: Section, scale: int) -> dict[
     arguments = (
         given.section(nested) if (nested := next((k for k in ("args", "kwargs") if k in given), None)) else given
     )
-    source, _, member = given.get(key, str, "").rpartition(":")
-    if source.endswith(".py"):
-        return {name: {"type": f"{place(source)}:{member}", **arguments.rest(), **common}}
+    if own := given.own_code(key):
+        return {name: {"type": own, **arguments.rest(), **common}}
     if (read := given.choose(key, _MODELS, "network")) is None:
         arguments.rest()
         return {name: common}
@@ -45,14 +51,20 @@ def _rrdb(given: Section, scale: int) -> Entry:
     for key, value in {"in_nc": 3, "out_nc": 3, "initial_stride": 1}.items():
         given.only(key, [value])
     given.skip("blocks_per_checkpoint")  # it changes only the memory used; here each block is recomputed alone
-    return {"type": "rrdb", "scale": scale} | given.renamed(width="nf", blocks="nb", growth="gc", scale="scale")
+    return (
+        {"type": "rrdb", "scale": scale}
+        | given.form(form="dlas")
+        | given.renamed(width="nf", blocks="nb", growth="gc", scale="scale")
+    )
 
 
 def _discriminator(norm: str) -> Callable[[Section, int], Entry]:
     def read(given: Section, scale: int) -> Entry:
         given.only("in_nc", [3])
         given.skip("scale")
-        return {"type": "vgg_discriminator", "norm": norm} | given.renamed(width="nf", size="image_size")
+        return {"type": "vgg_discriminator", "norm": norm} | given.renamed(
+            width="nf", size="image_size", extra_stage="extra_conv"
+        )
 
     return read
 
@@ -70,6 +82,7 @@ def _unet(given: Section, scale: int) -> Entry:
         "condition_channels": channels + given.get("num_corruptions", int, 0),
         "multipliers": given.numbers("channel_mult", int, [1, 2, 4, 8]),
         "heads": given.get("num_heads", int, 1),
+        **given.form(form="dlas"),
     } | (sizes | given.renamed(dropout="dropout"))
 
 
@@ -83,15 +96,26 @@ def _speech_vae(given: Section, scale: int) -> Entry:
         "type": "speech_vae",
         "bands": given.get("channels", int, NEEDED),
         "width": given.get("hidden_dim", int, NEEDED),
-        "blocks": given.get("num_resnet_blocks", int, NEEDED),
+        "blocks": given.get("num_resnet_blocks", int, 0),
         "codes": given.get("num_tokens", int, NEEDED),
         "code_width": given.get("codebook_dim", int, NEEDED),
+        **given.form(form="dlas", revive_below=0),
     }
+
+
+def _music_quantizer(given: Section, scale: int) -> Entry:
+    sizes = {ours: given.get(theirs, int, NEEDED) for ours, theirs in _MUSIC_SIZES.items()}
+    sizes |= given.renamed(rounds="class_seq_len", dropout="dropout", cooling="temp_decay")
+    sizes |= given.renamed(start_temperature="max_temp", end_temperature="min_temp")
+    return {"type": "music_quantizer", "form": "dlas", **sizes}
 
 
 def _byol(given: Section, scale: int) -> Entry:
     given.skip("image_size")
     subnet = given.section("subnet")
+    if own := subnet.own_code(_model_key(subnet)):
+        given.without_effect("hidden_layer", why="your backbone's own result is taken.")
+        return {"type": "byol", "backbone": {"type": own, **subnet.rest()}}
     subnet.only("pretrained", [False], "Give the backbone a file with --set options.networks.NAME_backbone.weights=.")
     layer = given.get("hidden_layer", str, "avgpool")
     model = subnet.choose(_model_key(subnet), _BACKBONES, "backbone")
@@ -105,5 +129,6 @@ _MODELS: dict[str, Callable[[Section, int], Entry]] = {
     "discriminator_vgg_128_gn": _discriminator("group"),
     "unet_diffusion": _unet,
     "lucidrains_dvae": _speech_vae,
+    "instrument_quantizer": _music_quantizer,
     "byol": _byol,
 }

@@ -28,7 +28,7 @@ def read_step(given: Section, graph: Graph) -> Entry:
     folded: dict[int, Entry] = {}
     for name, section in given.section("losses").sections():
         common = timing(section) | {"weight": section.get("weight", float, NEEDED)}
-        read = section.choose("type", _LOSSES, "loss")
+        read = _own if section.own_code("type") else section.choose("type", _LOSSES, "loss")
         if read is None or (entry := read(section, graph, trains[0] if trains else "")) is None:
             continue
         source = graph.folded.get(entry["in"]) if entry["type"] == "direct" else None
@@ -61,6 +61,16 @@ def _pair(given: Section) -> list[str]:
 def _criterion(given: Section) -> Entry:
     given.only("criterion", ["l1", "l2"])
     return given.renamed(criterion="criterion")
+
+
+def _own(given: Section, graph: Graph, trained: str) -> Entry:
+    """The script's losses name their state under NAME_key, `real` and `fake`."""
+    rest = given.rest()
+    inputs = {
+        key.removesuffix("_key"): rest.pop(key) for key in list(rest) if key.endswith("_key") or key in ("real", "fake")
+    }
+    graph.names.update(map(str, inputs.values()) if graph.has_own_data else ())
+    return {"type": given.own_code("type"), "in": inputs or None, **rest}
 
 
 def _direct(given: Section, graph: Graph, trained: str) -> Entry:

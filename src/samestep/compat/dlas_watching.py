@@ -3,9 +3,14 @@
 from typing import Any
 
 from samestep.compat.dlas_data import Data, read_dataset
-from samestep.compat.dlas_file import Section
+from samestep.compat.dlas_file import NEEDED, Section
 from samestep.compat.dlas_injectors import Graph, read_sampler
 from samestep.compat.dlas_steps import read_injectors
+
+_NO_FID = (
+    "gives a Fréchet distance on ResNet-18 features. For FID, add --set options.evaluators.NAME.features=inception "
+    "--set options.evaluators.NAME.weights=FILE."
+)
 
 
 def read_evaluation(file: Section, graph: Graph, config: dict[str, Any], scale: int) -> None:
@@ -18,16 +23,26 @@ def read_evaluation(file: Section, graph: Graph, config: dict[str, Any], scale: 
     if injectors := read_injectors(given.section("injectors"), graph):
         _leave_evaluation_to(injectors, options["phases"], given, pure)
     evaluators: dict[str, Any] = {}
-    if output and val is not None and val.entry["type"] == "image_pairs":
+    if output and val is not None and val.entry["type"] in ("image_pairs", "dlas_images") and _is_plain(val):
         evaluators["scores"] = {"type": "psnr_ssim", "in": [output[0], "hq"], "border": val.entry["scale"]}
         config["eval"] |= {"monitor": "psnr", "mode": "max"}
     elif output:
         given.warn("output_state", "has no effect: it is scored only on a validation set of images in [0, 1].")
     for name, evaluator in given.section("evaluators").sections():
-        if evaluator.choose("type", {"sr_diffusion_fid": True}, "evaluator"):
-            evaluator.skip("for")
-            own = _frechet_set(evaluator, scale, val)
-            val = val or own
+        evaluator.skip("for")
+        if (kind := evaluator.get("type", str, NEEDED)) == "mel":  # the training losses, on a set of its own
+            val, pure = _own_set(evaluator, scale, val), True
+            config["eval"]["batch_size"] = evaluator.get("batch_size", int, 1, least=1)
+        elif code := evaluator.own_code("type"):
+            val = _own_set(evaluator, scale, val) if "dataset" in evaluator else val
+            config["eval"] |= evaluator.renamed(batch_size="batch_size")
+            evaluators[name] = {"type": code, **evaluator.rest()}
+        elif kind != "sr_diffusion_fid":
+            evaluator.rest()
+            evaluator.warn("type", f"'{kind}' has no counterpart, and is left out. Your own is type: file.py:Name.")
+        else:
+            evaluator.warn("type", _NO_FID)
+            val = _own_set(evaluator, scale, val)
             config["eval"]["batch_size"] = evaluator.get("batch_size", int, 1, least=1)
             sampler = evaluator.section("diffusion_params")
             sampler.skip("type")
@@ -45,6 +60,10 @@ def read_evaluation(file: Section, graph: Graph, config: dict[str, Any], scale: 
         options["val_losses"] = pure or not evaluators
 
 
+def _is_plain(images: Data) -> bool:
+    return not (images.entry.get("signed") or images.entry.get("normalize"))
+
+
 def _leave_evaluation_to(injectors: dict[str, Any], phases: dict[str, Any], given: Section, pure: bool) -> None:
     """The script runs these in place of the steps, unless the evaluation is pure."""
     if pure:
@@ -56,16 +75,11 @@ def _leave_evaluation_to(injectors: dict[str, Any], phases: dict[str, Any], give
             entry.setdefault("only", "train")
 
 
-def _frechet_set(evaluator: Section, scale: int, val: Data | None) -> Data | None:
-    evaluator.warn(
-        "type",
-        "gives a Fréchet distance on ResNet-18 features. For FID, add --set options.evaluators.NAME.features=inception "
-        "--set options.evaluators.NAME.weights=FILE.",
-    )
+def _own_set(evaluator: Section, scale: int, val: Data | None) -> Data | None:
     own = read_dataset(evaluator.section("dataset"), scale)
     if own and val and own != val:
         evaluator.problem("dataset", "a second validation set of its own has no counterpart. Keep one of the two.")
-    return own
+    return val or own
 
 
 def read_pictures(logger: Section, graph: Graph) -> dict[str, Any]:
@@ -78,7 +92,9 @@ def read_pictures(logger: Section, graph: Graph) -> dict[str, Any]:
     if absent := [name for name in names if name not in known]:
         logger.warn("visuals", f"names what nothing here produces, which is left out: {', '.join(absent)}.")
     every = logger.get("visual_debug_rate", int, least=1)
-    return {"pictures": {name: dict(look) for name in known}, "pictures_every": every} if known else {}
+    if not known:  # a network's visual_dbg still draws at this rate
+        return {"pictures_every": every} if names and every else {}
+    return {"pictures": {name: dict(look) for name in known}, "pictures_every": every}
 
 
 def read_log(file: Section) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -13,9 +13,17 @@ from samestep.recipes.graph import checks, entries
 from samestep.recipes.graph.data import Samples, collate, read_datasets
 from samestep.recipes.graph.networks import Networks, load_pretrained
 from samestep.recipes.graph.spec import GraphSpec, read_spec
-from samestep.recipes.graph.task import make_graph
+from samestep.recipes.graph.task import make_graph, plain_graph
+
+if TYPE_CHECKING:
+    from samestep.recipes.graph.dlas.resume import Start
 
 logger = logging.getLogger(__name__)
+
+_HARMLESS = (
+    *("pictures", "pictures_every", "predict"),
+    *("dlas.start", "dlas.state_on_cpu", "dlas.log_every", "dlas.run_folder"),
+)
 
 
 def build(
@@ -33,6 +41,7 @@ def build(
     pictures: dict[str, Any] | None = None,
     pictures_every: Annotated[int, Field(ge=1)] | None = None,
     predict: Any = None,
+    dlas: dict[str, Any] | None = None,
 ) -> samestep.Job:
     """The job that a graph describes. docs/graph.md explains each option."""
     options = entries.with_variables(locals())
@@ -52,7 +61,12 @@ def build(
     sort_key = _length_in(train) if sort_by_length else None
 
     made = Networks(spec.networks)
-    graph = make_graph(spec, made, counters=train.has_counters)
+    if dlas is None:
+        graph, start = make_graph(spec, made, plain_graph, counters=train.has_counters), None
+    else:
+        from samestep.recipes.graph.dlas.resume import script_graph
+
+        graph, start = script_graph(options["dlas"], spec, made, counters=train.has_counters)
     checks.check_trainable(spec, made.built)
     return samestep.Job(
         graph,
@@ -61,9 +75,10 @@ def build(
         collate=functools.partial(collate, trim=trim),
         # A resume compares options without their order, but the order of phases and nodes decides the result.
         metadata={"order": [f"{phase.name}.{node.name}" for phase in spec.phases for node in phase.nodes]},
-        harmless_options=["pictures", "pictures_every", "predict", *(f"networks.{n}.weights" for n in spec.networks)],
+        harmless_options=[*_HARMLESS, *(f"networks.{n}.weights" for n in spec.networks)],
         sort_key=sort_key,
-        initialize=functools.partial(_load_weights, spec, made),
+        initialize=functools.partial(_load_weights, spec, made, start),
+        import_state=start.state if start else None,
     )
 
 
@@ -73,8 +88,11 @@ def _length_in(samples: Samples) -> Callable[[int], Any]:
     return length
 
 
-def _load_weights(spec: GraphSpec, networks: Networks) -> None:
+def _load_weights(spec: GraphSpec, networks: Networks, start: "Start | None") -> None:
     # A wrapper first, so that the file of a network inside it overwrites the wrapper's.
     for name in reversed(networks.built):
-        if (weights := spec.networks[name].entry.weights) is not None:
+        weights = spec.networks[name].entry.weights
+        if weights is not None and not (start and start.replaces(name)):
             load_pretrained(name, networks(name), weights)
+    if start is not None:
+        start.load_weights()

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any, Self
 
@@ -178,7 +178,13 @@ class GraphWithUpdates(Graph):
         self._log_latest(context)
 
 
-def make_graph(spec: GraphSpec, networks: Networks, *, counters: bool) -> Graph:
+def plain_graph(has_updates: bool) -> Callable[..., Graph]:
+    return GraphWithUpdates if has_updates else Graph
+
+
+def make_graph(
+    spec: GraphSpec, networks: Networks, choose_class: Callable[[bool], Callable[..., Graph]], *, counters: bool
+) -> Graph:
     for name, network in spec.networks.items():
         if name in ("parts", "training") or name.startswith("_") or hasattr(Graph, name):
             raise samestep.InputError("the task uses this name itself. Choose another.", key=network.part.key)
@@ -186,7 +192,7 @@ def make_graph(spec: GraphSpec, networks: Networks, *, counters: bool) -> Graph:
     nodes = {node: build_node(node, networks) for node in spec.nodes()}
     parts = parts_in([*networks.built.values(), *(node.call for node in nodes.values())])
     has_updates = counters or any(type(part).after_update is not Part.after_update for part in parts)
-    return (GraphWithUpdates if has_updates else Graph)(spec, networks, nodes, counters)
+    return choose_class(has_updates)(spec, networks, nodes, counters)
 
 
 def _register(holder: nn.Module, path: tuple[str, ...], module: Any) -> None:
