@@ -1,6 +1,7 @@
 """The logs of a run folder: what is written, and what a resume takes back."""
 
 import contextlib
+import resource
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from harness import Run, lines
 from samestep import RunError
 from samestep.checkpoint.storage import open_storage
+from samestep.fileio.json_lines import JsonLines
 from samestep.logs.run_log import RunLog, write_failure_summary
 from samestep.logs.settings import LogSettings
 from thread_world import one_process
@@ -82,6 +84,20 @@ def test_an_end_that_could_not_be_published_is_not_told(tmp_path):
     with open_log(tmp_path, heard.append, world) as log:
         log.end({"status": "finished", "step": 4, "reason": None}, publish=lambda: 1 / 0)
     assert world.has_failed and not heard
+
+
+def test_a_line_of_which_the_disk_took_only_a_part_does_not_spoil_the_next(tmp_path):
+    log, limits = JsonLines(tmp_path / "log"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    log.append({"step": 1})
+    with pytest.raises(OSError, match="too large"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (log.size() + 5, limits[1]))
+            log.append({"step": 2})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    log.append({"step": 3})
+    log.close()
+    assert lines(tmp_path / "log") == [{"step": 1}, {"step": 3}]
 
 
 def test_a_failure_to_write_is_deferred_and_names_the_folder(tmp_path):

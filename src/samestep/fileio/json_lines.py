@@ -1,5 +1,6 @@
 """Log files of one strict JSON object a line."""
 
+import contextlib
 import json
 import math
 import mmap
@@ -41,7 +42,13 @@ class JsonLines:
         self.expected_size = self.size()
 
     def append(self, record: dict[str, Any]) -> None:
-        self._write(json.dumps(strict(record)).encode() + b"\n")
+        before = self.expected_size
+        try:
+            self._write(json.dumps(strict(record)).encode() + b"\n")
+        except OSError:
+            with contextlib.suppress(OSError):  # a full disk may take part of a line, which would spoil the next
+                self._truncate(self.size() - (self.expected_size - before))
+            raise
 
     def _write(self, data: bytes) -> None:
         while data:
