@@ -70,6 +70,17 @@ def test_a_run_that_loses_its_folder_writes_nothing_there_and_is_saved_beside_it
     assert contents(out) | contents(tmp_path / "moved") == before and out.exists() == (fate == "taken")
 
 
+def test_a_link_that_is_turned_to_another_run_is_not_followed(whole, tmp_path):
+    (tmp_path / "first").mkdir()
+    (link := tmp_path / "latest").symlink_to("first")
+    running = begin(link)
+    trainer(tmp_path / "second", seed=1, steps=2).fit()
+    link.unlink(), link.symlink_to("second")
+    before = contents(tmp_path / "second")
+    assert_same_bits(resume_rescued(running, tmp_path), whole)
+    assert contents(tmp_path / "second") == before
+
+
 @pytest.mark.parametrize("pattern", ["*", "*.jsonl", "checkpoints", "*.safetensors"])
 def test_files_that_are_deleted_from_a_folder_that_is_still_ours_are_put_back(pattern, whole, tmp_path):
     running = begin(tmp_path)

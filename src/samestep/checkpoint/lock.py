@@ -29,7 +29,7 @@ class SharedWithOwnJob(Exception):
 
 class FolderLock:
     def __init__(self, folder: Path) -> None:
-        self._path = folder.resolve() / LOCK_FILE
+        self._path, self._given_path = folder.resolve() / LOCK_FILE, folder / LOCK_FILE
         self._descriptor: int | None = None
         self._content = b""
 
@@ -69,13 +69,13 @@ class FolderLock:
             time.sleep(0.1)
 
     def is_held(self) -> bool:
-        """False once the file has been deleted or moved, or another job has written its name there."""
+        """False once the file is deleted or moved, a link leads elsewhere, or another job has put its name there."""
         if self._descriptor is None:
             return False
         try:
-            if files.is_named(self._descriptor, self._path):
+            if files.is_named(self._descriptor, self._given_path):
                 return os.pread(self._descriptor, _LONGEST, 0) == self._content
-            return self._path.read_bytes() == self._content  # some network file systems renumber their files
+            return self._given_path.read_bytes() == self._content  # some network file systems renumber their files
         except OSError:
             return False
 
