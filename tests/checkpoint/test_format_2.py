@@ -44,6 +44,18 @@ def test_a_value_keeps_its_type(value, tmp_path):
     assert (type(back), repr(back)) == (type(value), repr(value))
 
 
+@pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"])
+def test_a_float8_tensor_is_read_back_or_refused_before_it_is_written(name, tmp_path):
+    tensor = torch.arange(8, dtype=torch.uint8).view(getattr(torch, f"float8_{name}"))
+    try:
+        tensor_file.check_storable(encode({"scales": tensor}))
+    except samestep.InputError as error:
+        assert "Upgrade it" in str(error) and tuple(map(int, safetensors.__version__.split(".")[:2])) < (0, 8)
+    else:
+        back = samestep.load_weights(written({"scales": tensor}, tmp_path))["scales"]
+        assert back.dtype == tensor.dtype and back.view(torch.uint8).tolist() == list(range(8))
+
+
 def test_a_named_tuple_keeps_its_fields(tmp_path):
     assert samestep.load_weights(written({"value": Point(1, 2)}, tmp_path))["value"]._asdict() == {"x": 1, "y": 2}
 

@@ -26,6 +26,12 @@ def test_a_job_that_cannot_fit_is_refused_at_once(limits, advice, new_run, tmp_p
     assert not run.out.exists()
 
 
+@pytest.mark.parametrize("command", [["train", "run.yaml", "--out", "run"], ["doctor"]])
+def test_an_absurd_number_of_processes_is_refused(command, new_run, tmp_path):
+    new_run(NOISY)
+    Command([*command, "--nproc", 10**6], tmp_path).expect_error(2, "limit of 1,024 processes")
+
+
 def test_doctor_names_a_low_limit(tmp_path):
     confined(["doctor"], tmp_path, OPEN_FILES=256).expect(1, "Problem: the limit on open files is 256")
 

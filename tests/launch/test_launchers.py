@@ -68,6 +68,8 @@ def test_sagemaker_s_mpirun_does_not_say_where_rank_0_is(tmp_path):
         "FLUX_JOB_SIZE=2",
         "WORLD_SIZE=2 NODE_RANK=0",
         "RANK=1",
+        "SLURM_PROCID=1 SLURM_NTASKS=2",
+        "_CONDOR_NPROCS=2 _CONDOR_PROCNO=0",
     ],
 )
 def test_a_launcher_that_cannot_be_joined_is_refused_with_the_command_that_would_work(given):

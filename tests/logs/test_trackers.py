@@ -37,6 +37,7 @@ def resumed(tmp_path_factory):
     log = {"every": 1, **dict.fromkeys(TRACKERS, True)}
     run = make_run(folder, "run", NOISY, recipe="shown.py:build", log=log, checkpoint={"every": 6})
     environment = OFFLINE | {f"WANDB_{name}_DIR": folder for name in ("CACHE", "CONFIG", "DATA")}
+    environment |= {"SM_TRAINING_ENV": "{}", "TRAINING_JOB_NAME": "job"}  # where W&B would choose the run's id
 
     def has_caught_up(name):
         note = run.out / "trackers" / f"{name}.json"

@@ -14,6 +14,7 @@ from samestep.logs.trackers.tracker import Tracker
 
 class Wandb(Tracker):
     def open(self) -> Marks:
+        os.environ["WANDB_RUN_ID"] = self.run_id  # on SageMaker, an id that is only passed is replaced by a random one
         self._run = run = wandb.init(
             project=self.settings.get("project") or os.environ.get("WANDB_PROJECT") or "samestep",
             entity=self.settings.get("entity"),
@@ -22,8 +23,7 @@ class Wandb(Tracker):
             resume="allow",
             dir=str(self.folder),
             config=self.config,
-            # On SageMaker it would replace our id with a random one.
-            settings=wandb.Settings(console="off", disable_git=True, disable_code=True, sagemaker_disable=True),
+            settings=wandb.Settings(console="off", disable_git=True, disable_code=True),
         )
         run.define_metric("*", step_metric="step")
         if run.resumed:  # online, the server knows best which lines it has
