@@ -271,7 +271,7 @@ class HostReads(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("name", "reads_a_step"), [("adamw", 0), ("sgd", 0), ("lamb", 1), ("lion", 1)])
+@pytest.mark.parametrize(("name", "reads_a_step"), [("adamw", 0), ("sgd", 0), ("lamb", 0), ("lars", 0), ("lion", 1)])
 def test_host_synchronisations_between_log_lines(name, reads_a_step, tmp_path, monkeypatch):
     monkeypatch.setattr(connect(RankInfo(), "cpu"), "is_cpu", False)
     config = {

@@ -40,7 +40,7 @@ def no_host_wait():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb", "lars"])
 @pytest.mark.parametrize(
     ("task", "settings"),
     [
@@ -56,9 +56,16 @@ def test_the_host_never_waits_in_a_step(task, settings, optimizer, tmp_path):
         assert [next(steps) for _ in range(3)] == [3, 4, 5]
 
 
+@pytest.mark.parametrize("optimizer", ["adam", "lamb", "lars"])
+def test_nor_with_weights_of_16_bits(optimizer, tmp_path):
+    task = steady.Regression().bfloat16()
+    with warm_steps(task, tmp_path, optimizer=optimizer, precision="bf16") as steps, no_host_wait():
+        next(steps)
+
+
 @only_on_null_gpu
 def test_an_optimizer_that_cannot_skip_by_itself_costs_one_wait(tmp_path):
-    with warm_steps(steady.Regression(), tmp_path, optimizer="lamb") as steps, counting() as counts:
+    with warm_steps(steady.Regression(), tmp_path, optimizer="adamax") as steps, counting() as counts:
         next(steps)
     assert counts.host_waits == 1, counts.waits_at
 

@@ -115,7 +115,7 @@ def test_a_job_has_the_values_of_the_cpu(job, tmp_path):
     assert gpu.events("speed")[-1]["peak_device_memory_mb"] > 0
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb"], ids=["sgd skips itself", "adamw too", "the host skips"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb", "lars", "adamax"])  # the host skips the last
 def test_the_same_updates_are_skipped_as_on_the_cpu(optimizer, tmp_path):
     config = STEADY | {"optimizer": SGD if optimizer == "sgd" else {"name": optimizer, "lr": 0.01}}
     gpu, cpu = (fit(steady.build("NotFinite"), config, tmp_path / kind, device=kind) for kind in ("cuda", "cpu"))

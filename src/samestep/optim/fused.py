@@ -12,6 +12,25 @@ from torch import Tensor, nn
 _NO_OPTIONS: dict[str, Any] = {"maximize": False, "grad_scale": None}
 
 
+def by_dtype(parameters: list[Any]) -> list[list[Any]]:
+    """A kernel takes one type at a time."""
+    return [[p for p in parameters if p.dtype == dtype] for dtype in dict.fromkeys(p.dtype for p in parameters)]
+
+
+def laid_out_as(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """A kernel walks memory in a straight line."""
+    return gradient if gradient.stride() == parameter.stride() else torch.empty_like(parameter).copy_(gradient)
+
+
+def descend(
+    parameters: list[Any], moves: Any, velocities: list[Tensor], lr: float, momentum: float, found_inf: Tensor
+) -> None:
+    """SGD's step, which the device leaves out if `found_inf` is 1."""
+    settings = {"lr": lr, "momentum": momentum, "weight_decay": 0.0, "nesterov": False, **_NO_OPTIONS}
+    kept = velocities if momentum else []
+    torch._fused_sgd_(parameters, moves, kept, dampening=0.0, is_first_step=False, found_inf=found_inf, **settings)
+
+
 class Fused:
     """As much of a `torch.optim.Optimizer` as samestep uses. All parameters have one type and device."""
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.optim.fused import by_dtype, descend, laid_out_as
+
 
 def whole_norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
@@ -29,6 +31,8 @@ class Lamb(torch.optim.Optimizer):
         """Replaced where each process holds only a part of every tensor."""
         self.grad_norm: Tensor | None = None
         """The norm of all gradients, if the caller knows it; this optimiser may hold only some of them."""
+        self.found_inf: Tensor | None = None
+        """If it is set, the device skips the step where it is 1, so that the host need not know."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -37,17 +41,43 @@ class Lamb(torch.optim.Optimizer):
             norm = torch.linalg.vector_norm(self.norms(found))
         divisor = (norm / limit).clamp(min=1) if limit and norm is not None else None
         for group in self.param_groups:
-            group["step"] = group.get("step", 0) + 1
+            group["step"] = group.get("step", 0) + (1 if self.found_inf is None else 1 - self.found_inf.long())
             others = []
             for parameter in (p for p in group["params"] if p.grad is not None):
                 if not (state := self.state[parameter]):
                     state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-                if self.norms is whole_norms and _suits_fused_kernel(parameter):
-                    _update_in_cache(group, divisor, parameter, state["exp_avg"], state["exp_avg_sq"])
+                if self.found_inf is None and self.norms is whole_norms and _suits_fused_kernel(parameter):
+                    _update_in_cache(group, divisor, parameter, state)
                 else:
                     others.append(parameter)
-            if others:
+            if self.found_inf is not None:
+                for own in by_dtype(others):
+                    self._update_or_skip(group, own, divisor, self.found_inf)
+            elif others:
                 self._update(group, others, divisor)
+
+    def state_dict(self) -> dict[str, Any]:
+        stored = super().state_dict()
+        for group in (group for group in stored["param_groups"] if "step" in group):
+            group["step"] = int(group["step"])  # it may have been counted on the device
+        return stored
+
+    def _update_or_skip(
+        self, group: dict[str, Any], parameters: list[Any], divisor: Tensor | None, found_inf: Tensor
+    ) -> None:
+        decay = group["weight_decay"]
+        moves = list(torch._foreach_mul(parameters, decay)) if decay else list(map(torch.empty_like, parameters))
+        if not decay:  # not a product with 0, as a weight may be infinite
+            torch._foreach_zero_(moves)
+        states, scale = [self.state[p] for p in parameters], None if divisor is None else divisor.float()
+        _add_directions(group, moves, parameters, states, group["step"].float(), scale, found_inf)
+        if decay:
+            self._apply_trust_ratios(parameters, moves)
+        descend(parameters, moves, [], group["lr"], 0.0, found_inf)
+
+    def _apply_trust_ratios(self, parameters: list[Any], directions: list[Tensor]) -> None:
+        weights, moves = self.norms(parameters), self.norms(directions)
+        torch._foreach_mul_(directions, torch.where((weights > 0) & (moves > 0), weights / moves, 1.0).unbind())
 
     def _update(self, group: dict[str, Any], parameters: list[Any], divisor: Tensor | None) -> None:
         (beta1, beta2), decay, step = group["betas"], group["weight_decay"], group["step"]
@@ -68,8 +98,7 @@ class Lamb(torch.optim.Optimizer):
         torch._foreach_div_(directions, 1 - beta1**step)
         if decay:  # without decay there is no trust ratio either
             torch._foreach_add_(directions, parameters, alpha=decay)
-            weights, moves = self.norms(parameters), self.norms(directions)
-            torch._foreach_mul_(directions, torch.where((weights > 0) & (moves > 0), weights / moves, 1.0).unbind())
+            self._apply_trust_ratios(parameters, directions)
         torch._foreach_add_(parameters, directions, alpha=-group["lr"])
 
 
@@ -79,25 +108,39 @@ def _suits_fused_kernel(parameter: Any) -> bool:
     return parameter.is_cpu and parameter.dtype == torch.float32 and is_dense
 
 
-def _update_in_cache(
-    group: dict[str, Any], divisor: Tensor | None, parameter: Any, mean: Tensor, square: Tensor
-) -> None:
-    """On the CPU, one tensor at a time is thrice as fast. Adam with a rate of -1 adds its direction to `move`."""
-    (beta1, beta2), decay = group["betas"], group["weight_decay"]
-    move = parameter * decay if decay else torch.zeros_like(parameter)
-    gradient = parameter.grad
-    if gradient.stride() != parameter.stride():  # the kernel walks memory in a straight line
-        gradient = torch.empty_like(parameter).copy_(gradient)
-    scale = None if divisor is None or divisor == 1 else divisor.float()  # the kernel divides the gradient in place
-    settings = {
-        "beta1": beta1,
-        "beta2": beta2,
-        "weight_decay": 0.0,
-        "eps": group["eps"],
-        "amsgrad": False,
-        "maximize": False,
-    }
-    step = torch.tensor(float(group["step"]))
-    torch._fused_adam_([move], [gradient], [mean], [square], [], [step], lr=-1.0, grad_scale=scale, **settings)
+def _update_in_cache(group: dict[str, Any], divisor: Tensor | None, parameter: Any, state: dict[str, Tensor]) -> None:
+    """On the CPU, one tensor at a time is thrice as fast."""
+    move = parameter * decay if (decay := group["weight_decay"]) else torch.zeros_like(parameter)
+    scale = None if divisor is None or divisor == 1 else divisor.float()
+    _add_directions(group, [move], [parameter], [state], torch.tensor(float(group["step"])), scale, None)
     size, length = whole_norms([parameter, move]).tolist() if decay else (0, 0)
     parameter.add_(move, alpha=-group["lr"] * (size / length if size > 0 and length > 0 else 1))
+
+
+def _add_directions(
+    group: dict[str, Any],
+    moves: list[Tensor],
+    parameters: list[Any],
+    states: list[dict[str, Tensor]],
+    step: Tensor,
+    scale: Tensor | None,
+    found_inf: Tensor | None,
+) -> None:
+    """Adam with a rate of -1 adds its direction to each move. It divides the gradients by `scale`, in place."""
+    torch._fused_adam_(
+        moves,
+        [laid_out_as(parameter, parameter.grad) for parameter in parameters],
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [],
+        [step] * len(moves),
+        lr=-1.0,
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=0.0,
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=False,
+        grad_scale=scale,
+        found_inf=found_inf,
+    )

@@ -88,7 +88,8 @@ def weight_decay_of(
 
 def _can_fuse(parameter: Tensor) -> bool:
     # The fused kernels walk memory in a straight line.
-    return is_dense(parameter) and parameter.dtype in (torch.float32, torch.float64) and type(parameter) is nn.Parameter
+    dtypes = (torch.float32, torch.float64, *((torch.bfloat16, torch.float16) if parameter.is_cuda else ()))
+    return is_dense(parameter) and parameter.dtype in dtypes and type(parameter) is nn.Parameter
 
 
 class Optimizer:
@@ -162,7 +163,8 @@ class NamedOptimizer(Optimizer):
         if settings.name in _FUSABLE and not {"fused", "foreach", "dampening", "differentiable"} & arguments.keys():
             arguments["fused"] = all(map(_can_fuse, parameters.values())) or None
         self.is_fused = settings.name in _BUILT_IN and bool(arguments.get("fused"))
-        self.skips_itself = self.is_fused and self.accumulator is None
+        has_kernels = self.is_fused or (factory in (Lamb, Lars) and all(map(_can_fuse, parameters.values())))
+        self.skips_itself = has_kernels and self.accumulator is None
         if (
             self.is_fused
             and sharding is None
@@ -209,7 +211,7 @@ class NamedOptimizer(Optimizer):
             self._inner.grad_norm = (
                 torch.as_tensor(grad_norm, dtype=torch.float64) if isinstance(grad_norm, float) else grad_norm
             )
-        if self.is_fused:
+        if self.skips_itself:
             self._inner.found_inf = None if skip is None else skip.float()
         self._outer.step()
 
