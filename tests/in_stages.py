@@ -31,11 +31,11 @@ def alone(module, name, folder, out, stop_at=None, **more):
     return Run(Path(out, name))
 
 
-def through_three_resumes(module, names, folder):
+def through_three_resumes(module, names, folder, out):
     """On three processes, then two with workers, then one with workers, then three again."""
     for processes, workers, stop_at in ((3, 0, 3), (2, 1, 8), (1, 2, 11), (3, 0, None)):
-        run_all(module, names, folder, folder / "resumed", processes, stop_at, workers=workers)
-    return folder / "resumed"
+        run_all(module, names, folder, out, processes, stop_at, workers=workers)
+    return out
 
 
 def main(module, folder, out, port, size, settings, stop_at, *names):

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from samestep.data.cache import cached
     from samestep.data.current_step import current_step
     from samestep.data.mixture import Mixture
+    from samestep.data.packed import Packed
+    from samestep.data.shards.dataset import Shards
     from samestep.engine.trainer import Trainer
     from samestep.errors import InputError, RunError, SampleError, Stopped
     from samestep.task import Collect, Job, Mean, Phase, Sum, Task
@@ -19,9 +21,11 @@ __all__ = [
     "Job",
     "Mean",
     "Mixture",
+    "Packed",
     "Phase",
     "RunError",
     "SampleError",
+    "Shards",
     "Stopped",
     "Sum",
     "Task",
@@ -37,6 +41,8 @@ _HOMES = {
     "cached": "data.cache",
     "current_step": "data.current_step",
     "Mixture": "data.mixture",
+    "Packed": "data.packed",
+    "Shards": "data.shards.dataset",
     "load_weights": "checkpoint.weights",
     "Trainer": "engine.trainer",
     "__version__": "version",

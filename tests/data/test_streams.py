@@ -8,7 +8,7 @@ import torch
 import samestep
 from harness import Run
 from in_stages import result, run_all
-from tasks import sampled
+from tasks import sampled, sharded
 from tasks.sampled import ByWorker, Failing, Numbers, Plain, Shifted, Sized, Stateful, fit, noisy
 
 
@@ -18,6 +18,17 @@ def test_a_pass_has_each_sample_once_and_so_has_validation(kind, tmp_path):
     assert sorted(seen[:100]) == sorted(seen[100:]) == list(range(100))
     values = Run(tmp_path).summary()["val"]
     assert (values["count"], values["total"]) == (64, sum(range(64)))
+
+
+@pytest.mark.parametrize("name", sharded.STREAMS)
+def test_the_streams_of_webdataset_and_datasets_split_themselves_and_resume(name, written, tmp_path, capsys):
+    def train(out, stop_at=None):
+        job, _ = sharded.STREAMS[name](written)
+        return fit(tmp_path / out, job.pop("train"), stop_at, job, steps=10, batch_size=19).samples()
+
+    seen = train("whole")
+    assert sorted(seen[:95]) == sorted(seen[95:]) == list(range(95)) and " lanes." in capsys.readouterr().out
+    assert train("resumed", 3) + train("resumed", 7) + train("resumed") == seen
 
 
 def test_with_a_length_a_stream_has_epochs(tmp_path):

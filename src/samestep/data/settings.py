@@ -14,7 +14,7 @@ class ShuffleSettings(Settings):
     block: PositiveCount | None = None
     """Neighbouring samples that are read together. `Shards` and `Packed` choose their own; else 1,000."""
     window: PositiveCount | None = None
-    """Blocks that a micro-batch draws from at a time. By default 16, and fewer if they are very large."""
+    """Blocks that a micro-batch draws from at a time. `Shards` and `Packed` choose their own; else 16."""
 
     @property
     def asks_for_blocks(self) -> bool:

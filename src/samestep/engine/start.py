@@ -32,6 +32,7 @@ from samestep.engine.data import open_data
 from samestep.engine.evaluation.evaluator import Evaluator
 from samestep.engine.imported import load_imported, load_imported_average, read_imported
 from samestep.engine.optimizers import freeze_groups
+from samestep.engine.packed_rows import keep_documents_apart
 from samestep.engine.phases import build_phases, checked_phases
 from samestep.engine.progress import Progress
 from samestep.engine.run import Run, RunSpec
@@ -134,6 +135,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
                     _load_modes(task, stored, changed)
                 as_built.note_loaded(task)
                 check_storable(encode(task.state_dict()))
+                keep_documents_apart(job, trial, is_first_start=stored is None)
             if needs_first_weights:
                 _broadcast_weights(task, world)
             if stored is None and to_train:

@@ -24,9 +24,12 @@ def write_atomically(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "samestep"
+
+
 def cache_path(prefix: str, key: bytes) -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return folder / "samestep" / f"{prefix}{hashlib.sha256(key).hexdigest()[:24]}.json"
+    return cache_folder() / f"{prefix}{hashlib.sha256(key).hexdigest()[:24]}.json"
 
 
 def save_cache(path: Path, content: Any) -> None:
