@@ -114,8 +114,9 @@ def check_options(function: Callable[..., Any], draft: Draft, skip: int = 0) -> 
             given[taker] = folder
     for name, declared in types.items():
         # `options.data=2024` names a folder.
-        wants_text = bool({str, Path} & {declared, *typing.get_args(declared)})
-        if wants_text and type(given.get(name)) in (int, float) and not {int, float} & {*typing.get_args(declared)}:
+        choices = {getattr(choice, "__origin__", choice) for choice in typing.get_args(declared)}  # without limits
+        wants_text = bool({str, Path} & {declared, *choices})
+        if wants_text and type(given.get(name)) in (int, float) and not {int, float} & choices:
             given[name] = draft.overrides.get(("options", name), str(given[name]))
     # Numbered fields with aliases, since an option may be called `json`, `copy` or `model_config`.
     fields: dict[str, Any] = {
