@@ -339,6 +339,10 @@ class Job:
     """From the steps done and the run's length to a factor on each group's own rate."""
     tokenizer: Any = None
     """A Hugging Face tokenizer, processor or tokenizer's name, which `export` puts into the model's folder."""
+    test: Any = None
+    """A data set, or a dict of several, that is scored once, at the end, with the best weights."""
+    monitor_in_place_of: Mapping[str, str] = field(default_factory=dict)
+    """Internal. For an `eval.monitor` that a preset names and this job does not give, the value to take."""
     import_state: Callable[[int], ImportedState | None] | None = None
     """Internal. Given the steps in an epoch, it says where a new run is to begin."""
 
@@ -359,6 +363,8 @@ class Job:
             raise InputError("A Job needs data: give it train=, val= or both.")
         for name, dataset in validation_sets(self).items():
             _check_dataset(dataset, f"validation set '{name}'" if name else "validation set")
+        for dataset in self.test.values() if isinstance(self.test, Mapping) else [self.test] * (self.test is not None):
+            _check_dataset(dataset, "test set")
         if self.train is not None:
             _check_dataset(self.train, "training set")
         try:

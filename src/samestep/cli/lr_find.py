@@ -96,7 +96,7 @@ class SweepCommand(TrainCommand):
                 line.update(event["values"])
 
         spec = _with_swept_functions(spec, self.sweep)
-        job = replace(spec.job, val=None, observer=observe)
+        job = replace(spec.job, val=None, test=None, observer=observe)
         logging.getLogger("samestep").setLevel(logging.ERROR)
         steps: Any = Session(replace(spec, job=job), world).steps()
         losses = _Losses(list(job.task.phases()), self.sweep.phase)

@@ -71,7 +71,7 @@ class Attempt(TrainCommand):
             for name, data in whole.items()
         }
         before = suspects.survey(job)
-        status = super().perform(replace(spec, job=replace(job, val=val or None, observer=None)), world)
+        status = super().perform(replace(spec, job=replace(job, val=val or None, test=None, observer=None)), world)
         if world.is_first:
             self.folder.with_suffix(".json").write_text(
                 json.dumps(suspects.name_suspects(before, suspects.survey(job)))

@@ -11,6 +11,7 @@ from samestep.checkpoint import store
 from samestep.checkpoint.checkpointer import Checkpointer
 from samestep.engine.checks import RoundingCheck
 from samestep.engine.evaluation.evaluator import Evaluation
+from samestep.engine.evaluation.final import score_test_set
 from samestep.engine.flags import Intervals, StepFlags
 from samestep.engine.metrics import TrainMetrics
 from samestep.engine.monitor import check_monitor
@@ -56,6 +57,7 @@ class Loop:
         self._rounding = RoundingCheck(state.task, config.schedule.warmup.steps(run.size), run.size.total_steps)
         self._next_speed_event = 0.0
         self._owes_save = self._keeps_next_save = False
+        self._test_values: dict[str, Any] = {}
         self.first_step = progress.step
         self.stop_reason: str | None = None
         """Set if a signal or the time limit has ended the loop."""
@@ -130,13 +132,14 @@ class Loop:
             self._skipped_updates.check_something_was_learnt()
             self._evaluate()
         is_finished = self._is_over() and not self._awaits_evaluation()
-        self.stop_reason = None if is_finished else self._flags.stop_reason
         self._save(in_background=False)
         self._stopwatch.switch("saving")
         self._save_weights(store.MODEL, "live", in_background=False)
         if self._state.ema is not None:
             self._save_weights(store.EMA, "ema", in_background=False)
         self._world.raise_failures()
+        is_finished = is_finished and self._test()
+        self.stop_reason = None if is_finished else self._flags.stop_reason
         self._log_speed(is_last=True)
         self._stopwatch.switch(PAUSED)
         logger.info("%s", self._throughput.describe_time(self._world.device))
@@ -157,6 +160,7 @@ class Loop:
             "reason": reason,
             "val": progress.last_val,
             "best": progress.best,
+            **({"test": self._test_values} if self._test_values else {}),
             "skipped_updates": progress.skipped_updates,
             "skipped_samples": sum(map(len, progress.bad_samples.values())),
             "versions": machine.versions(),
@@ -230,6 +234,21 @@ class Loop:
         if score is not None and self._intervals.evaluates_at(step := self._progress.step):
             for plateau in (phase.plateau for phase in self._state.phases if phase.plateau):
                 plateau.observe(step, score, self._run.config.eval.lower_is_better)
+
+    def _test(self) -> bool:
+        """Whether it is done. It comes after the last save, so that a failure here loses nothing."""
+        run, progress = self._run, self._progress
+        if run.test is None:
+            return True
+        best = self._log.folder.path / store.BEST if progress.best else None
+        with self._stopwatch.timing("evaluation"):
+            evaluation = score_test_set(self._state.task, run.test, run.evaluator, best, self._flags, self._world)
+        if evaluation is not None:
+            step = progress.best["step"] if progress.best else progress.step
+            self._test_values = {"weights_step": step, **evaluation.values}
+            self._log.metrics("test", progress.step, progress.samples_seen, self._test_values)
+            self._display.evaluation(f"Test, with the weights of step {step}", evaluation.values, "", False, "test")
+        return evaluation is not None
 
     def _run_evaluation(self) -> Evaluation | None:
         self._world.raise_failures()

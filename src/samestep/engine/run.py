@@ -33,6 +33,13 @@ class RunSpec:
     split: Split = field(default_factory=Split)
     on_every_host: bool = True
     """Whether hosts that do not share the run folder keep one each."""
+    build_as_format_1: Callable[[], Job] | None = None
+    """Set if a run that began in format 1 would have other data."""
+
+    def __post_init__(self) -> None:
+        if monitor := self.job.monitor_in_place_of.get(self.config.eval.monitor or ""):
+            settings = self.config.eval.model_copy(update={"monitor": monitor})
+            object.__setattr__(self, "config", self.config.model_copy(update={"eval": settings}))
 
 
 @dataclass(frozen=True)
@@ -53,4 +60,6 @@ class Run:
     """The numbers of processes, threads and loader workers."""
     description: dict[str, Any]
     """The settings and data, which a resume is compared with."""
+    test: Any = None
+    """The job's test set."""
     stopwatch: Stopwatch = field(default_factory=Stopwatch)

@@ -197,7 +197,7 @@ def start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool)
     run = Run(
         config, size, world, batches, parallelism, evaluator, backend_flags, seed, precision, resources, description
     )
-    return Started(run, state, changes)
+    return Started(replace(run, test=job.test), state, changes)
 
 
 def _initialize(job: Job, seed: Any, world: World) -> None:

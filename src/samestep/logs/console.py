@@ -128,12 +128,16 @@ class Display:
                 "train %s %d/%d  %s  %s", position.unit, position.done, position.total, pairs, position.speed()
             )
 
-    def evaluation(self, title: str, values: Mapping[str, Any], monitored: str, is_best: bool) -> None:
+    def evaluation(
+        self, title: str, values: Mapping[str, Any], monitored: str, is_best: bool, split: str = "val"
+    ) -> None:
         best, names = monitored if is_best else None, list(values)
         if len(names) > _MOST_ROWS:
             names = sorted(names, key=lambda name: name != monitored)[:_MOST_ROWS]
         width = max(map(len, names))
-        rows = [f"  val {name:<{width}}  {format_number(values[name])}{'  (best)' * (name == best)}" for name in names]
+        rows = [
+            f"  {split} {name:<{width}}  {format_number(values[name])}{'  (best)' * (name == best)}" for name in names
+        ]
         if len(values) > len(names):
             rows.append(f"  ... and {len(values) - len(names)} more in metrics.jsonl")
         self._logger.info("%s", "\n".join([title, *rows]))

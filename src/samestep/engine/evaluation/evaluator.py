@@ -1,6 +1,7 @@
 """The evaluation loop. Its batches are fixed first, and only then shared out."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,6 +74,14 @@ class Evaluator:
         self._buffers, self._average, self._seed, self._autocast = buffers, average, seed, autocast
         self._tuning, self._evaluation_weights = tuning, evaluation_weights
         self._filler: Loaded | None = None
+
+    def on(self, source: ValidationSource, weights: Callable[[], Any] | None) -> "Evaluator":
+        """For other data, and perhaps with the `weights` that a context puts in place of the chosen ones."""
+        other = copy.copy(self)
+        other.source, other._filler = source, None
+        if weights is not None:
+            other._average, other._evaluation_weights = None, weights
+        return other
 
     def run(self, flags: StepFlags | None = None, *, trial: bool = False) -> Evaluation | None:
         """A collective. Returns None if the `flags` asked to stop. A `trial` takes one batch of each set."""
