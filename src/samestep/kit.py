@@ -7,12 +7,14 @@ from samestep.config.recipe import declared_type, import_file, import_module
 from samestep.errors import abridge, suggest
 from samestep.fileio.cache_files import cache_path, save_cache, write_atomically
 from samestep.fileio.folders import is_folder, list_files, normal_name, visible_entries
+from samestep.fileio.listing import FileKind, Listing, began_in_format_1
 from samestep.fileio.text import decode
 from samestep.modes import evaluation_mode
 from samestep.task import ImportedState, is_scalar
 
 __all__ = [
-    "ImportedState", "abridge", "allow_numpy_floats", "cache_path", "declared_type", "decode", "evaluation_mode",
-    "expectation", "import_file", "import_module", "is_folder", "is_scalar", "list_files", "load_into", "match_weights",
-    "normal_name", "read_torch_file", "save_cache", "suggest", "visible_entries", "write_atomically",
+    "FileKind", "ImportedState", "Listing", "abridge", "allow_numpy_floats", "began_in_format_1", "cache_path",
+    "declared_type", "decode", "evaluation_mode", "expectation", "import_file", "import_module", "is_folder",
+    "is_scalar", "list_files", "load_into", "match_weights", "normal_name", "read_torch_file", "save_cache", "suggest",
+    "visible_entries", "write_atomically",
 ]  # fmt: skip

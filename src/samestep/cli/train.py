@@ -141,6 +141,7 @@ class TrainCommand:
             defaulted_options=built.defaulted_options,
             split=Split(*self.split),
             on_every_host=self.on_every_host,
+            build_as_format_1=built.build_as_format_1,
         )
         return self.perform(spec, world)
 

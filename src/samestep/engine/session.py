@@ -16,6 +16,7 @@ from samestep.checkpoint.storage import Storage, find_checkpoint, open_storage
 from samestep.config.changes import compare_settings, without_harmless
 from samestep.data.cache import shared_cache
 from samestep.engine import checks
+from samestep.engine.as_begun import as_begun
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.loop import Loop
 from samestep.engine.run import RunSpec
@@ -169,6 +170,7 @@ class Session:
                 "Build the job again, and give it to a new Trainer."
             )
         stored = self._read_checkpoint(storage)
+        self._spec = as_begun(self._spec, stored, self._world)
         started = start(self._spec, self._world, stored, to_train=True)
         return _InMemory(started, identity, stored.state.get("events_offset", 0) if stored else 0)
 
@@ -252,7 +254,11 @@ class Session:
 
     def _finished_earlier(self, started: Started, folder: RunFolder) -> bool:
         is_over = started.state.progress.is_over(started.run.size.total_steps, started.run.config.eval)
-        return is_over and self._report_if_finished(folder, self._world.is_first and folder.is_finished())
+        is_finished = is_over and self._world.is_first and folder.is_finished()
+        if is_finished and started.run.test is not None:  # it may be new, or another one
+            is_changed = any(change.key.startswith("options.") for change in started.changes)
+            is_finished = "test" in folder.read_summary() and not is_changed
+        return is_over and self._report_if_finished(folder, is_finished)
 
     def _finished_without_checkpoints(self, folder: RunFolder) -> bool:
         """People delete the checkpoints of a finished run. The same command must still leave it alone."""

@@ -11,6 +11,8 @@ from PIL import Image, ImageOps
 
 import samestep
 from harness import real_data
+from samestep.fileio.listing import building
+from samestep.recipes.common import images
 from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.common.images import MAX_PIXELS, list_images, open_rgb
 
@@ -150,3 +152,45 @@ def test_an_unreadable_file_is_named_with_the_reason(tmp_path, content, reason):
     with pytest.raises(samestep.SampleError, match=reason) as caught:
         open_rgb(file)
     assert caught.value.filename == str(file)
+
+
+def test_whatever_pillow_reads_is_listed_and_the_rest_is_named(tmp_path, caplog):
+    formats = {"a.jfif": "JPEG", "b.gif": "GIF", "c.pcx": "PCX", "d.tga": "TGA", "e.jp2": "JPEG2000", "f": "PNG"}
+    for name, kind in formats.items():
+        Image.new("RGB", (8, 8), (200, 0, 0)).save(tmp_path / name, kind)
+    (tmp_path / "g.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    touch(tmp_path, "notes.txt", "Thumbs.db")
+    assert listed(tmp_path) == list(formats) and "1 file(s) (.heic)" in caplog.text
+    assert all(np.abs(np.asarray(open_rgb(tmp_path / name), int) - (200, 0, 0)).max() < 4 for name in formats)
+    with building(as_format_1=True):
+        assert listed(tmp_path) == [] and "this run began without them" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grey", "odd", "is_named"),
+    [
+        (np.float32, 0.6, 1.02, False),
+        (np.float32, 0.6, np.nan, False),
+        (np.float32, 153, 261, False),
+        (np.float32, 0.6, 9000, True),
+        (np.float32, 0.6, -1, True),
+        (np.uint16, 153, 255, True),
+        (np.int32, 153, 255, True),
+        (np.int32, 39321, 66000, False),
+    ],
+)
+def test_one_pixel_or_a_wide_type_turns_no_image_black(tmp_path, caplog, monkeypatch, dtype, grey, odd, is_named):
+    monkeypatch.setattr(images, "_doubted", set())
+    values = np.full((32, 32), grey, dtype)
+    values[5, 5] = odd
+    Image.fromarray(values).save(tmp_path / "a.tif")
+    assert open_rgb(tmp_path / "a.tif").getpixel((0, 0)) == (153, 153, 153) and ("a.tif" in caplog.text) == is_named
+
+
+def test_an_image_that_comes_out_blank_is_named(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(images, "_doubted", set())
+    Image.fromarray(np.arange(1024, dtype=np.uint16).reshape(32, 32)).save(tmp_path / "10-bit.png")
+    Image.fromarray(np.array([[[255, 255, 255, 0], [255] * 4]], np.uint8)).save(tmp_path / "white-icon.png")
+    for file in list_images(tmp_path):
+        open_rgb(file)
+        assert file.name in caplog.text

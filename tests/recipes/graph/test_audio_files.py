@@ -177,3 +177,24 @@ def test_a_missing_folder_an_empty_one_or_a_missing_library_is_explained(tmp_pat
     monkeypatch.setitem(sys.modules, "soundfile", None)
     with pytest.raises(samestep.InputError, match=r"pip install 'samestep\[audio\]'"):
         AudioFolder(tmp_path)
+
+
+@pytest.mark.parametrize("parts", [(0.0, 0.2), (0.2, 0.0)], ids=["guessed too long", "guessed too short"])
+def test_an_mp3_without_its_length_is_read_to_its_real_end(tmp_path, parts):
+    sound = np.concatenate([np.random.default_rng(0).normal(0, level, 22050) for level in parts]) + tone(300, 22050, 2)
+    file = write(tmp_path / "a.mp3", sound / 2, 22050, bitrate_mode="VARIABLE", compression_level=0.3)
+    content = file.read_bytes()
+    file.write_bytes(content[content.index(content[:2], content.index(b"Xing") + 156) :])
+    assert abs(soundfile.info(file).duration - 2) > 0.3
+    whole = files.read_audio(file, 22050, "first")
+    assert files.duration(file) == len(whole) / 22050 == pytest.approx(2, abs=0.12)
+    np.testing.assert_allclose(files.read_span(file, 22050, "first", 40000, 999), whole[40000:40999], atol=1e-4)
+
+
+def test_whatever_soundfile_reads_is_listed_and_the_rest_is_named(tmp_path, caplog):
+    formats = {"a.au": "AU", "b.caf": "CAF", "c.voc": "VOC", "d": "WAV"}
+    for name, kind in formats.items():
+        write(tmp_path / name, tone(300, 8000, 0.5), format=kind)
+    (tmp_path / "e.m4a").write_bytes(b"\0\0\0\x18ftypM4A ")
+    assert [file.name for file in files.list_audio(tmp_path)] == list(formats) and "(.m4a)" in caplog.text
+    assert [files.duration(tmp_path / name) for name in formats] == [0.5] * 4

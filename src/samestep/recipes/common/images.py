@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +14,25 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 import samestep
-from samestep.kit import list_files
+from samestep.kit import FileKind, Listing
+from samestep.recipes.common.grey_levels import DARK, to_8_bits
 
-IMAGE_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_FORMAT_1_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+IMAGE_EXTENSIONS = (*_FORMAT_1_EXTENSIONS, ".avif", ".gif", ".jfif", ".jp2", ".tga")
+"""A file with another ending is judged by its content."""
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 MAX_PIXELS = 128_000_000
 """Larger images are refused before they are decoded."""
 
-# Content decides, as downloads are often misnamed. Formats that Pillow hands to other programs, such as EPS, are out.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "AVIF")
+# Content decides, as downloads are often misnamed. The usual formats go first, since a few others have no signature.
+_USUAL_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "AVIF")
+# Pillow only recognises these, or hands them to other programs.
+_UNREAD_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+_IS_DEEP = "samestep: 16 bits"
+_MOST_WARNINGS = 5
+_doubted: set[str] = set()
+# Only the first process shows what the logger "samestep" is told, and each process reads other files.
+_every_process = logging.getLogger("samestep-files")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -32,27 +44,48 @@ _UPRIGHT = {
 }
 
 
+def _formats() -> list[str]:
+    Image.init()
+    return [
+        name
+        for name in dict.fromkeys([*_USUAL_FORMATS, *Image.ID])
+        if name in Image.OPEN and name not in _UNREAD_FORMATS
+    ]
+
+
+def _is_image(file: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_formats()):
+            return True
+    except Exception as error:  # Pillow's readers raise a dozen kinds
+        return isinstance(error, Image.DecompressionBombError)
+
+
+IMAGES = FileKind("image", IMAGE_EXTENSIONS, _FORMAT_1_EXTENSIONS, _is_image)
+
+
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
     """The image files at any depth, in a fixed order. Links are followed, unless they lead back up."""
     return list(map(Path, image_files(folder)))
 
 
-def image_files(folder: str | os.PathLike[str]) -> Iterator[str]:
+def image_files(folder: str | os.PathLike[str]) -> list[str]:
     """The same as text, which takes a fraction of the time and memory. Each starts with `folder` and a separator."""
-    return list_files(folder, IMAGE_EXTENSIONS)
+    with Listing(IMAGES) as listing:
+        return listing.files(folder)
 
 
 @contextlib.contextmanager
 def decoded(path: str | os.PathLike[str], at_least: int | None = None) -> Iterator[Image.Image]:
     """A file's image as it is stored. Any failure, also in the block that uses it, becomes a `SampleError`."""
-    Image.init()
     try:
         with warnings.catch_warnings(action="ignore"), Path(path).open("rb") as stream:
-            image = Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN])
+            image = Image.open(stream, formats=_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if at_least is not None:
                 image.draft(None, (at_least, at_least))
+            image.info[_IS_DEEP] = any(re.search(";16[BLN]", str(tile[3])) for tile in image.tile[:1])
             image.load()
             yield image
     except MemoryError:
@@ -67,7 +100,9 @@ def open_rgb(path: str | os.PathLike[str], *, at_least: int | None = None) -> Im
     Given `at_least`, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides then keep that many pixels.
     """
     with decoded(path, at_least) as image:
-        turn, rgb = turn_of(image), _as_rgb(image)
+        turn, (rgb, doubt) = turn_of(image), _as_rgb(image)
+    if doubt:
+        _warn_of(os.fspath(path), doubt)
     rgb = rgb.copy() if turn is None else rgb.transpose(turn)  # either way a plain image, tied to no file
     rgb.info = {}
     return rgb
@@ -102,23 +137,23 @@ def turn_of(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _as_rgb(image: Image.Image) -> tuple[Image.Image, str | None]:
+    """With what is doubtful about the result, if anything is."""
+    doubt = None
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
+        image, doubt = to_8_bits(image)
+    elif image.info.get(_IS_DEEP) and (peak := int(np.asarray(image.convert("RGB")).max())) < DARK * 255:
+        doubt = f"it has 16 bits a colour and stays below {256 * (peak + 1)}, so it is nearly black"
     if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        layered = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layered)
+        if image.getextrema() == ((255, 255),) * 4 and layered.getcolors(1) is None:
+            doubt = "it is white wherever it is not transparent, and so is blank on its white background"
+    return image if image.mode == "RGB" else image.convert("RGB"), doubt
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    # Floats and 32-bit integers have no stated range: take the smallest usual one that holds them.
-    usual = (1, 255, 65535) if image.mode == "F" else (65535,)
-    peak = float(values.max())
-    white = next((level for level in usual if peak <= level), peak)
-    grey = np.rint(values.clip(0) * (255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+def _warn_of(path: str, doubt: str) -> None:
+    if path not in _doubted and len(_doubted) < _MOST_WARNINGS:
+        _doubted.add(path)
+        more = " Further files like it are not named." * (len(_doubted) == _MOST_WARNINGS)
+        _every_process.warning("Warning: %s: %s. If that is wrong, save it as plain 8-bit RGB.%s", path, doubt, more)

@@ -1,6 +1,7 @@
 """Reading audio files as mono samples at a chosen rate."""
 
 import contextlib
+import io
 import itertools
 import math
 import os
@@ -12,10 +13,12 @@ from typing import Any, Literal
 import numpy as np
 
 import samestep
-from samestep.kit import list_files
+from samestep.kit import FileKind, Listing
 from samestep.recipes.common.extras import import_extra
 
-AUDIO_EXTENSIONS = (".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
+_FORMAT_1_EXTENSIONS = (".aif", ".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
+AUDIO_EXTENSIONS = (*_FORMAT_1_EXTENSIONS, ".aifc", ".au", ".caf", ".oga", ".rf64", ".sph", ".w64", ".wave")
+"""A file with another ending is judged by its content."""
 Channels = Literal["first", "mean"]
 
 _MARGIN_SECONDS = 0.25  # for the resampling filter, and for an MP3 decoder to settle after a seek
@@ -28,7 +31,43 @@ def libraries() -> tuple[ModuleType, ModuleType]:
 
 
 def list_audio(folder: Path) -> list[Path]:
-    return list(map(Path, list_files(folder, AUDIO_EXTENSIONS)))
+    with Listing(FileKind("audio", AUDIO_EXTENSIONS, _FORMAT_1_EXTENSIONS, _is_audio)) as listing:
+        return list(map(Path, listing.files(folder)))
+
+
+def _is_audio(path: str) -> bool:
+    with contextlib.suppress(samestep.SampleError), _opened(path) as file:
+        return not file.format.startswith("MAT")  # libsndfile takes any MATLAB matrix for sound
+    return False
+
+
+def _lacks_length(path: str | Path) -> bool:
+    """An MP3 file states its length in a first frame of its own, after any ID3 tag."""
+    with Path(path).open("rb") as stream:
+        head = stream.read(10)
+        stream.seek(sum(byte << 7 * (3 - n) for n, byte in enumerate(head[6:])) if head.startswith(b"ID3") else 0)
+        start = stream.read(2048)
+    return b"Xing" not in start and b"Info" not in start
+
+
+class _Overstated(io.FileIO):
+    """libsndfile guesses an MP3's missing length from the file's size and its first frame's bit rate, and stops there.
+
+    With this file's size, the guess is too long at any bit rate, so it reads to the real end.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        self._size = os.fstat(self.fileno()).st_size
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return super().seek(offset + 63 * self._size if whence == os.SEEK_END else offset, whence)
+
+    def readinto(self, buffer: Any, /) -> int:
+        if self.tell() <= self._size:
+            return super().readinto(buffer)
+        buffer[:] = bytes(len(buffer))  # it looks for a tag at the supposed end
+        return len(buffer)
 
 
 @contextlib.contextmanager
@@ -41,7 +80,12 @@ def _opened(path: str | Path) -> Iterator[Any]:
                 raise samestep.SampleError(path, "the file holds no samples")
             if file.frames >= _UNKNOWN_LENGTH:
                 raise samestep.SampleError(path, "the file does not state its length; encode it again, not to a pipe")
-            yield file
+            if file.format == "MP3" and _lacks_length(path):
+                with _Overstated(path) as stream, soundfile.SoundFile(stream) as whole:
+                    whole.guessed_frames = file.frames
+                    yield whole
+            else:
+                yield file
     except OSError as error:
         raise samestep.SampleError(path, error.strerror or str(error)) from None
     except (soundfile.SoundFileError, TypeError):  # TypeError: named .raw, and so without a header
@@ -49,9 +93,17 @@ def _opened(path: str | Path) -> Iterator[Any]:
 
 
 def duration(path: str | Path) -> float:
-    """In seconds, by the file's header."""
+    """In seconds, by the file's header. An MP3 file without one is decoded."""
     with _opened(path) as file:
-        return file.frames / file.samplerate
+        if not hasattr(file, "guessed_frames"):
+            return file.frames / file.samplerate
+        return sum(iter(lambda: len(file.read(1 << 20, dtype="int16")), 0)) / file.samplerate
+
+
+def guessed_duration(path: str | Path) -> float:
+    """As runs of format 1 have it."""
+    with _opened(path) as file:
+        return getattr(file, "guessed_frames", file.frames) / file.samplerate
 
 
 def read_span(path: str | Path, rate: int, channels: Channels, start: int, count: int) -> np.ndarray:

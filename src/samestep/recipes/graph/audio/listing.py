@@ -4,13 +4,14 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import samestep
-from samestep.kit import cache_path, normal_name, save_cache
-from samestep.recipes.graph.audio.files import AUDIO_EXTENSIONS, duration
+from samestep.kit import began_in_format_1, cache_path, normal_name, save_cache
+from samestep.recipes.graph.audio.files import AUDIO_EXTENSIONS, duration, guessed_duration
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,8 @@ def read_transcripts(file: Path) -> dict[Path, str]:
         if not name or not columns:
             raise samestep.InputError(f"{file}, line {number}: expected FILE|text, but found {line[:60]!r}.")
         name = name.replace("\\", "/")
-        clip = file.parent / (name if name.lower().endswith(AUDIO_EXTENSIONS) else f"wavs/{name}.wav")
+        is_whole = name.lower().endswith(AUDIO_EXTENSIONS) or ("." in name and (file.parent / name).is_file())
+        clip = file.parent / (name if is_whole else f"wavs/{name}.wav")
         if clip in texts:
             raise samestep.InputError(f"{file}, line {number}: {name} is listed twice. Remove one of the lines.")
         texts[clip] = columns[1] if len(columns) > 1 and columns[1] else columns[0]
@@ -59,24 +61,26 @@ def without_excluded(files: Sequence[Path], root: Path, exclude_file: Path) -> l
 
 def durations(files: Sequence[Path], source: Path) -> list[float]:
     """In seconds, and 0 for a file that cannot be read. Those of a large set are kept for later runs."""
+    guesses = any(file.suffix.lower() == ".mp3" for file in files) and began_in_format_1()
+    measure = partial(_duration_or_zero, guessed_duration if guesses else duration)
     if len(files) < _WORTH_CACHING:
-        return [_duration_or_zero(file) for file in files]
-    cache = cache_path("audio/", os.fsencode(source.resolve()))
+        return list(map(measure, files))
+    cache = cache_path("audio/" if guesses else "audio/measured-", os.fsencode(source.resolve()))
     known: dict[str, float] = {}
     with contextlib.suppress(OSError, ValueError, TypeError):
         known = {stamp: float(seconds) for stamp, seconds in dict(json.loads(cache.read_bytes())).items()}
     stamps = [_stamp(file) for file in files]
     new = {stamp: file for stamp, file in zip(stamps, files, strict=True) if not known.get(stamp)}
     with ThreadPoolExecutor(8) as pool:
-        known.update(zip(new, pool.map(_duration_or_zero, new.values()), strict=True))
+        known.update(zip(new, pool.map(measure, new.values()), strict=True))
     if any(known[stamp] for stamp in new):
         save_cache(cache, {stamp: known[stamp] for stamp in stamps})
     return [known[stamp] for stamp in stamps]
 
 
-def _duration_or_zero(file: Path) -> float:
+def _duration_or_zero(measure: Callable[[Path], float], file: Path) -> float:
     try:
-        return duration(file)
+        return measure(file)
     except samestep.SampleError:  # raised again when the file is read, where `bad_samples` decides
         return 0
 

@@ -1,0 +1,16 @@
+"""A run that began in format 1 read fewer kinds of file, and goes on with those."""
+
+from dataclasses import replace
+
+from samestep.engine.run import RunSpec
+from samestep.engine.start import Stored
+from samestep.parallel.world import World
+
+
+def as_begun(spec: RunSpec, stored: Stored | None, world: World) -> RunSpec:
+    """A collective. A job is built before its run is opened, so it may have to be built again."""
+    if stored and stored.state and stored.state.get("decisions", {"first_format": 1}).get("first_format") == 1:
+        with world.together(), world.watchdog.excusing("building the job"):
+            if spec.build_as_format_1 is not None:
+                spec = replace(spec, job=spec.build_as_format_1(), build_as_format_1=None)
+    return spec
