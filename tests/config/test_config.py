@@ -13,6 +13,7 @@ from harness import GAN, NOISY
 from samestep import InputError
 from samestep.cli.train import read_command
 from samestep.config.check import check_config
+from samestep.config.direction import usual_mode
 from samestep.config.draft import Draft, read_source
 from samestep.config.presets import preset_names
 from samestep.config.recipe import check_options
@@ -143,7 +144,9 @@ def test_any_settings_are_taken_or_explained(values):
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_is_valid_and_states_its_choices(name):
     config = read_command(read_source(name))
-    assert config.micro_batch_size and (config.eval.monitor is None or config.eval.mode)
+    assert config.micro_batch_size and (
+        config.eval.monitor is None or config.eval.mode or usual_mode(config.eval.monitor)
+    )
 
 
 def test_a_switch_is_no_number():

@@ -6,7 +6,7 @@ import sys
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from samestep.checkpoint import store
 from samestep.cli.train import Arguments, TrainCommand, read_command
@@ -14,6 +14,7 @@ from samestep.config.draft import Draft, read_source
 from samestep.config.schema import Config
 from samestep.errors import FINISHED, InputError
 from samestep.fileio.json_lines import strict
+from samestep.runs import outputs
 from samestep.runs.saved_run import SavedRun
 
 if TYPE_CHECKING:
@@ -43,11 +44,14 @@ def read_run_config(run: SavedRun, overrides: list[str]) -> tuple[Draft, Config]
 class EvalCommand(TrainCommand):
     run: SavedRun = field(kw_only=True)
     which: str = field(kw_only=True)
+    table: Path | None = field(kw_only=True)
 
     def perform(self, spec: "RunSpec", world: "World") -> int:
         from samestep.checkpoint.reader import CheckpointReader
+        from samestep.engine.as_begun import as_begun
         from samestep.engine.session import Session
         from samestep.engine.start import Stored
+        from samestep.runs.sample_results import SampleResults
         from samestep.task import validation_sets
 
         with world.together():
@@ -59,14 +63,19 @@ class EvalCommand(TrainCommand):
         reader = CheckpointReader(world, files, source=0)
         state = reader.read(store.STATE) or {}
         stored = Stored(reader, step, state.get("total_steps", total_steps), self.which == "ema", state)
+        spec = as_begun(spec, stored, world)
         # The chosen weights take the live ones' place.
         changes = {"eval": spec.config.eval.model_copy(update={"weights": "live"})}
         config = spec.config.model_copy(update=changes | ({} if store.EMA in files else {"ema": None}))
+        results = SampleResults(spec.job) if self.table else None
         evaluation = Session(replace(spec, job=replace(spec.job, train=None), config=config), world).evaluate(stored)
         for sample in evaluation.bad_samples:
             logger.warning("Skipped %s", sample)
         if world.is_first:
             print(json.dumps(strict({"step": step, **evaluation.values}), indent=2), file=sys.__stdout__, flush=True)
+        with world.together():
+            if world.is_first and results and self.table:
+                _write_table(self.table, results.rows(evaluation))
         return FINISHED
 
     def _find_files(self) -> tuple[dict[str, Path], int, int]:
@@ -82,11 +91,42 @@ class EvalCommand(TrainCommand):
         """The run is not this command's to change."""
 
 
-def evaluate(run: SavedRun, overrides: list[str], which: str | None, data: str | None, nproc: int | None) -> int:
+def _write_table(file: Path, rows: list[dict[str, Any]]) -> None:
+    text = outputs.as_json(rows) if file.suffix.lower() == ".json" else outputs.as_csv(rows)
+    outputs.write_file(file, text.encode("utf-8" if text.isascii() else "utf-8-sig"))  # the mark tells Excel
+    logger.info("Wrote %s", file)
+
+
+def _check_table(file: Path, run: SavedRun, draft: Draft, overwrite: bool) -> None:
+    if file.suffix.lower() not in (".csv", ".json"):
+        raise InputError(f"--out: the name {file.name} does not tell the format. End it with .csv or .json.")
+    options = (draft.values.get("options") or {}).items()
+    inputs = [
+        draft.absolute(("options", key), value)
+        for key, value in options
+        if key.endswith("data") and isinstance(value, str)
+    ]
+    if run.folder.holds(file) or file.resolve() in map(Path.resolve, inputs):
+        raise InputError(f"{file} would replace a part of the run {run.name}, or its data. Choose another --out.")
+    if not overwrite:
+        outputs.refuse_to_overwrite([file])
+
+
+def evaluate(
+    run: SavedRun,
+    overrides: list[str],
+    which: str | None,
+    data: str | None,
+    nproc: int | None,
+    table: Path | None = None,
+    overwrite: bool = False,
+) -> int:
     if data:
         option = "val_data" if "val_data" in run.config.get("options", {}) else "data"
         overrides = [f"options.{option}={Path(data).expanduser().absolute()}", *overrides]
     draft, config = read_run_config(run, overrides)
+    if table is not None:
+        _check_table(table, run, draft, overwrite)
     weights = run.weights(which or ("ema" if config.eval.weights == "ema" else "last"))
     arguments = Arguments(None, [], str(run.folder.path), nproc, started=time.monotonic())
-    return EvalCommand(draft, config, arguments, run=run, which=weights.which).start()
+    return EvalCommand(draft, config, arguments, run=run, which=weights.which, table=table).start()

@@ -117,13 +117,17 @@ def evaluate(
         str | None, typer.Option(metavar="DIR", help="Other data, for options.val_data or else options.data.")
     ] = None,
     nproc: Nproc = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write each sample's result, as CSV or JSON.")
+    ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Evaluate a run's weights, and print the values as JSON."""
     from samestep.cli.evaluate import evaluate
     from samestep.runs.saved_run import SavedRun
 
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the values
-        sys.exit(evaluate(SavedRun(run), overrides or [], weights and weights.value, data, nproc))
+        sys.exit(evaluate(SavedRun(run), overrides or [], weights and weights.value, data, nproc, out, overwrite))
 
 
 @app.command()

@@ -70,6 +70,14 @@ def _points(x: Values, y: Values) -> str:
     return " ".join(f"{a:.1f},{b:.2f}" for a, b in zip(x.tolist(), y.tolist(), strict=True))
 
 
+def _frame(x: _Axis, y: _Axis, x_label: str) -> list[str]:
+    parts = [f'<path d="M{_LEFT} {at:.1f}H{_RIGHT}" stroke="#8884"/>' for at, _ in y.ticks()]
+    parts += [f'<text x="{_LEFT - 6}" y="{at + 4:.1f}" text-anchor="end">{text}</text>' for at, text in y.ticks()]
+    parts += [f'<text x="{at:.1f}" y="{_BOTTOM + 16}" text-anchor="middle">{text}</text>' for at, text in x.ticks()]
+    parts.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{HEIGHT - 4}" text-anchor="middle">{escape(x_label)}</text>')
+    return parts
+
+
 def line_chart(
     curves: Sequence[Curve], x_label: str, *, log_x: bool = False, marks: Sequence[tuple[float, str]] = ()
 ) -> str:
@@ -82,10 +90,7 @@ def line_chart(
         _TOP,
         bool(spread.min() > 0 and spread.max() > 100 * spread.min() and spread.max() > 10 * np.median(spread)),
     )
-    parts = [f'<path d="M{_LEFT} {at:.1f}H{_RIGHT}" stroke="#8884"/>' for at, _ in y.ticks()]
-    parts += [f'<text x="{_LEFT - 6}" y="{at + 4:.1f}" text-anchor="end">{text}</text>' for at, text in y.ticks()]
-    parts += [f'<text x="{at:.1f}" y="{_BOTTOM + 16}" text-anchor="middle">{text}</text>' for at, text in x.ticks()]
-    parts.append(f'<text x="{(_LEFT + _RIGHT) / 2}" y="{HEIGHT - 4}" text-anchor="middle">{escape(x_label)}</text>')
+    parts = _frame(x, y, x_label)
     for number, (value, text) in enumerate(mark for mark in marks if _LEFT <= x.place(np.array(mark[0])) <= _RIGHT):
         at = float(x.place(np.array(value)))
         parts.append(f'<path d="M{at:.1f} {_TOP}V{_BOTTOM}" stroke="#888" stroke-dasharray="3 3"/>')
@@ -108,6 +113,18 @@ def _drawn(curve: Curve, x: _Axis, y: _Axis) -> str:
     readings = " ".join(f"{a:.10g},{b:.5g}" for a, b in zip(curve.x.tolist(), curve.y.tolist(), strict=True))
     data = f'data-run="{curve.number}" data-label="{escape(curve.label)}" data-readings="{readings}"'
     return f"<g {data}>{''.join(parts)}</g>"
+
+
+def scatter(truth: Values, predicted: Values, number: int) -> str:
+    """A right answer lies on the dashed line."""
+    truth, predicted = truth[np.isfinite(predicted)], predicted[np.isfinite(predicted)]
+    both = np.concatenate([truth, predicted, [] if len(truth) else [0.0]])
+    x, y = _Axis(both, _LEFT, _RIGHT, False), _Axis(both, _BOTTOM, _TOP, False)
+    parts = _frame(x, y, "truth; the prediction is upward")
+    parts.append(f'<path d="M{_LEFT} {_BOTTOM}L{_RIGHT} {_TOP}" stroke="#888" stroke-dasharray="3 3"/>')
+    dots = "".join(f"M{a:.1f} {b:.1f}h0" for a, b in zip(x.place(truth), y.place(predicted), strict=True))
+    parts.append(f'<path d="{dots}" stroke="{colour(number)}" stroke-width="4" stroke-linecap="round" opacity=".6"/>')
+    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" {_LOOK}>{"".join(parts)}</svg>'
 
 
 def histogram(edges: Sequence[float], counts: Sequence[int], number: int) -> str:

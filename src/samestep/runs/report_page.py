@@ -10,7 +10,7 @@ from typing import Any
 
 from samestep.errors import InputError, abridge
 from samestep.logs.console import format_duration, format_number
-from samestep.runs import charts, curves, report_media
+from samestep.runs import charts, curves, report_media, report_review
 from samestep.runs.markup import Html, grid, join, section, table, tag
 from samestep.runs.outputs import write_file
 from samestep.runs.saved_run import SavedRun
@@ -44,6 +44,7 @@ class _Report:
         self._axis = "samples_seen" if all(r.config.get("log", {}).get("axis") == "samples" for r in runs) else "step"
         self._series = [curves.read_series(run.folder.metrics, self._axis) for run in runs]
         self._per_class = self._find_per_class()
+        self._of_classes = {f"{metric}/{member}" for metric, members in self._per_class.items() for member in members}
 
     def page(self) -> str:
         style, script = (Path(__file__).with_name(f"report.{kind}").read_text() for kind in ("css", "js"))
@@ -53,9 +54,12 @@ class _Report:
         body = [
             tag("h1", title),
             table(["Run", "Status", "Step", "Best", "Time", "Samples/s", "Peak memory", "Skipped"], self._overview()),
-            section("Validation", grid(self._charts("val"))),
+            section("Validation", self._validation()),
+            section("Test", self._scores([run.summary.get("test") or {} for run in self._runs])),
             section("Training", grid(self._charts("train"))),
+            section("Mistakes", *report_review.mistakes(self._runs, self._labels)),
             section("Each class", *map(self._class_table, self._per_class)),
+            section("Data", *report_review.data(self._runs, self._labels)),
             section("Pictures", grid(report_media.pictures(self._runs, self._labels))),
             section("Histograms", grid(report_media.histograms(self._runs, self._labels))),
             section("Where the time went", table(["Run", "", *ACTIVITIES], self._times())),
@@ -106,12 +110,26 @@ class _Report:
             or (len(members) > _MOST_CHARTED_MEMBERS and not {"samples", "loss"} & set(members))
         }
 
+    def _validation(self) -> Html:
+        """One evaluation makes no curve."""
+        scores = [{name: y for (split, name), (_, y) in series.items() if split == "val"} for series in self._series]
+        if any(len(values) > 1 for own in scores for values in own.values()):
+            return grid(self._charts("val"))
+        return self._scores([{name: float(y[0]) for name, y in own.items() if len(y)} for own in scores])
+
+    def _scores(self, scores: list[dict[str, Any]]) -> Html:
+        names = [name for name in dict.fromkeys(name for own in scores for name in own) if name not in self._of_classes]
+        rows = (
+            [self._name(number), *(format_number(own[name]) if name in own else "" for name in names[:_MOST_CHARTS])]
+            for number, own in enumerate(scores)
+            if own
+        )
+        return table(["Run", *names[:_MOST_CHARTS]], rows)
+
     def _charts(self, split: str) -> Iterator[Html]:
         names = dict.fromkeys(name for series in self._series for own, name in series if own == split)
         monitors = {run.config.get("eval", {}).get("monitor") for run in self._runs}
-        hidden = {
-            f"{metric}/{member}" for metric, members in self._per_class.items() for member in members if split == "val"
-        }
+        hidden = self._of_classes if split == "val" else set()
         shown = [name for name in names if name not in hidden and name.rpartition("/")[2] != "samples"]
         resumes = [event["step"] for run in self._runs for event in run.events if event.get("resumed")]
         marks = [(step, "") for step in resumes] if self._axis == "step" and len(resumes) <= _MOST_MARKS else []

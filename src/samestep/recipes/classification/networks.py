@@ -10,8 +10,9 @@ from torch import nn
 from torchvision import models
 
 import samestep
+from samestep.recipes.classification.data import Size, sides
 from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
-from samestep.recipes.common.timm_models import TIMM_ERRORS, card_of, in_one_line
+from samestep.recipes.common.timm_models import TIMM_ERRORS, card_of, first_layers, in_one_line
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ REFERENCES = {
 }
 
 
-def make_network(name: str, num_classes: int, image_size: int) -> Network:
+def make_network(name: str, num_classes: int, image_size: Size) -> Network:
     """With random weights."""
     if name not in REFERENCES:
         return _timm_network(name.removeprefix("timm/"), num_classes, image_size)
@@ -85,7 +86,7 @@ def make_network(name: str, num_classes: int, image_size: int) -> Network:
     return Network(module, head, name)
 
 
-def _timm_network(name: str, num_classes: int, image_size: int) -> Network:
+def _timm_network(name: str, num_classes: int, image_size: Size) -> Network:
     import timm  # slow to import, and the reference networks do without
 
     card = card_of(name, "options.model", list(REFERENCES))
@@ -101,7 +102,7 @@ def _timm_network(name: str, num_classes: int, image_size: int) -> Network:
     return Network(module, head, name, card, arguments)
 
 
-def check_size(network: Network, size: int, key: str) -> None:
+def check_size(network: Network, size: Size, key: str) -> None:
     """Some of timm's networks need a least size, or a multiple of their patch. Only trying tells."""
     if network.card is None:
         return
@@ -109,7 +110,7 @@ def check_size(network: Network, size: int, key: str) -> None:
     trial = copy.deepcopy(network.module, {id(parameter): parameter for parameter in network.module.parameters()})
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            trial.eval()(torch.zeros(1, 3, size, size))
+            trial.eval()(torch.zeros(1, 3, *sides(size)))
     except TIMM_ERRORS as error:
         raise samestep.InputError(
             f"'{network.name}' cannot take images of {size} px: {in_one_line(error)}\n"
@@ -119,9 +120,6 @@ def check_size(network: Network, size: int, key: str) -> None:
 
 
 def freeze_first_layers(network: Network, share: float) -> None:
-    """Counts the layers that have parameters, in the network's own order, without the head."""
-    head = set(network.head.modules())
-    layers = [m for m in network.module.modules() if m not in head and list(m.parameters(recurse=False))]
-    for layer in layers[: round(share * len(layers))]:
+    for layer in first_layers(network.module, share, without=network.head):
         for parameter in layer.parameters(recurse=False):
             parameter.requires_grad = False

@@ -3,24 +3,33 @@
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from pydantic import Field
 
 import samestep
 from samestep.recipes.classification import data as images
 from samestep.recipes.classification.epoch_lines import EpochLines
-from samestep.recipes.classification.folders import find_splits
-from samestep.recipes.classification.networks import check_size, freeze_first_layers, make_network
+from samestep.recipes.classification.label_table import Columns, Target
+from samestep.recipes.classification.networks import Network, check_size, freeze_first_layers, make_network
+from samestep.recipes.classification.other_targets import Labeller, Regressor
 from samestep.recipes.classification.pretrained import load_body
+from samestep.recipes.classification.review import ImageReview
+from samestep.recipes.classification.splits import balancing_weights, find_data, point_out_uneven
 from samestep.recipes.classification.task import Classifier, Mixing
+from samestep.recipes.common.review import Notes
+from samestep.recipes.common.tables import is_table
 
 logger = logging.getLogger(__name__)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(ge=0.01, le=1)]
 Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Pixels = Annotated[int, Field(ge=32, le=4096)]
+Side = Annotated[int, Field(ge=32, le=4096)]
+Pixels = Side | tuple[Side, Side]
+
+_MONITORS = {"class": "top1", "labels": "map", "number": "r2"}
 
 
 def build(
@@ -44,38 +53,111 @@ def build(
     mixup: Alpha = 0.0,
     cutmix: Alpha = 0.0,
     epoch_lines: bool = False,
+    *,
+    test_data: Path | None = None,
+    image_column: str | None = None,
+    label_column: str | Annotated[list[str], Field(min_length=1)] | None = None,
+    target: Target | None = None,
+    group_column: str | None = None,
+    image_folder: Path | None = None,
+    match_case: bool = False,
+    balance: bool = False,
+    fit: images.Fit = "crop",
+    all_scores: bool | None = None,
 ) -> samestep.Job:
-    """An image classifier for the class folders in `data`. docs/classification.md describes each option."""
-    splits = find_splits(data, val_data, val_share, split_seed)
-    network = make_network(model, len(splits.classes), image_size)
-    eval_size = eval_size or image_size
-    if network.has_fixed_size and eval_size != image_size:
-        raise samestep.InputError(
-            f"'{model}' works at one size only, here {image_size}. Set options.eval_size=null.", key="options.eval_size"
-        )
-    check_size(network, image_size, "options.image_size")
-    if eval_size != image_size:
-        check_size(network, eval_size, "options.eval_size")
+    """A network for the class folders or the table in `data`. docs/classification.md describes each option."""
+    columns = Columns(image_column, label_column, target, group_column, image_folder, match_case)
+    splits, target = find_data(data, val_data, test_data, columns, val_share, split_seed)
+    size = _plain(image_size)
+    scored_size = _scored_size(size, _plain(eval_size or image_size))
+    network = _network(model, len(splits.classes), size, scored_size)
     if (freeze or freeze_batch_norm) and not (pretrained or weights):
         logger.warning(
             "The network is not pretrained, yet part of it is frozen. "
             "Unless init_from fills it, set options.freeze=0 and options.freeze_batch_norm=false."
         )
     freeze_first_layers(network, freeze)
+    if label_smoothing and target == "number":
+        logger.info("options.label_smoothing does not apply to numbers.")
+    if center_crop < 1 and fit != "crop":
+        logger.info("With options.fit=%s the whole image is used, so options.center_crop does not apply.", fit)
 
-    resize = round(eval_size / center_crop)
-    if random_crop:
-        train_crop = partial(images.random_crop, size=image_size, min_area=random_crop)
-    else:
-        train_crop = partial(images.center_crop, size=image_size, resize=round(image_size / center_crop))
-    preprocessing = {"resize": resize, "crop": eval_size, "interpolation": "bilinear"}
-    preprocessing |= {"mean": list(network.mean), "std": list(network.std)}
+    trained, scored = (images.Geometry.make(each, fit, center_crop, network.mean) for each in (size, scored_size))
+    train_crop = partial(trained.random, min_area=random_crop) if random_crop else trained.central
+    sets = {"train": images.Images(splits.train, train_crop, images.augmentations(flip, color_jitter, auto_augment))}
+    sets |= {
+        name: images.Images(own, scored.central) for name, own in (("val", splits.val), ("test", splits.test)) if own
+    }
+    truth = sets["train"].labels
+
+    metadata = {
+        "model": model,
+        "classes": splits.classes,
+        "preprocessing": scored.description() | {"std": list(network.std)},
+    }
+    metadata |= _about_target(target, truth)
+    all_scores = is_table(data) if all_scores is None else all_scores
+    task = make_task(network, metadata, label_smoothing, Mixing(mixup, cutmix), freeze_batch_norm, Notes(), all_scores)
     return samestep.Job(
-        Classifier(network, splits.classes, label_smoothing, Mixing(mixup, cutmix), freeze_batch_norm),
-        train=images.Images(splits.train, train_crop, images.augmentations(flip, color_jitter, auto_augment)),
-        val=images.Images(splits.val, partial(images.center_crop, size=eval_size, resize=resize)),
-        metadata={"model": model, "classes": splits.classes, "preprocessing": preprocessing},
-        observer=EpochLines() if epoch_lines else None,
+        task,
+        train=sets["train"],
+        val=sets["val"],
+        test=sets.get("test"),
+        collate=images.collate,
+        sample_weights=_sample_weights(target, truth, splits.classes, balance),
+        metadata=metadata,
+        observer=ImageReview(task, sets, then=EpochLines() if epoch_lines else None),
         initialize=partial(load_body, network, weights) if pretrained or weights else None,
-        harmless_options=["epoch_lines"],
+        harmless_options=["epoch_lines", "all_scores", "test_data"],
+        monitor_in_place_of={"top1": _MONITORS[target]},
     )
+
+
+def make_task(network: Network, metadata: dict[str, Any], *settings: Any) -> Classifier:
+    if (target := metadata.get("target")) == "number":
+        return Regressor(network, metadata["classes"], *settings).scaled_by(**metadata["numbers"])
+    return (Labeller if target == "labels" else Classifier)(network, metadata["classes"], *settings)
+
+
+def _plain(size: images.Size) -> images.Size:
+    height, width = images.sides(size)
+    return height if height == width else [height, width]
+
+
+def _scored_size(size: images.Size, eval_size: images.Size) -> images.Size:
+    """One number is the shorter side of an image in training's shape."""
+    if isinstance(size, int) or not isinstance(eval_size, int):
+        return eval_size
+    height, width = (round(side * eval_size / min(size)) for side in size)
+    if [height, width] != size:
+        logger.info("Validation and prediction use %d×%d px, as options.eval_size is %d.", height, width, eval_size)
+    return [height, width]
+
+
+def _network(model: str, outputs: int, size: images.Size, eval_size: images.Size) -> Network:
+    network = make_network(model, outputs, size)
+    if network.has_fixed_size and eval_size != size:
+        raise samestep.InputError(
+            f"'{model}' works at one size only, here {size}. Set options.eval_size=null.", key="options.eval_size"
+        )
+    check_size(network, size, "options.image_size")
+    if eval_size != size:
+        check_size(network, eval_size, "options.eval_size")
+    return network
+
+
+def _about_target(target: Target, truth: np.ndarray) -> dict[str, Any]:
+    """Nothing for classes, as in stored runs."""
+    if target != "number":
+        return {} if target == "class" else {"target": target}
+    # Rounded, since a resume compares them, and another machine may add in another order.
+    mean, std = ([float(f"{value:.9g}") for value in values] for values in (truth.mean(0), truth.std(0)))
+    return {"target": target, "numbers": {"mean": mean, "std": np.where(np.ptp(truth, axis=0) > 0, std, 1).tolist()}}
+
+
+def _sample_weights(target: Target, truth: np.ndarray, classes: list[str], balance: bool) -> np.ndarray | None:
+    if balance and target == "number":
+        raise samestep.InputError("numbers have no classes to even out. Remove this key.", key="options.balance")
+    if not balance and target != "number":
+        point_out_uneven(truth, classes)
+    return balancing_weights(truth, len(classes)) if balance else None

@@ -12,9 +12,11 @@ import torch
 from pydantic import Field
 
 import samestep
-from samestep.recipes.classification.data import center_crop
+from samestep.recipes.classification.data import Geometry, sides
 from samestep.recipes.classification.networks import REFERENCES, Network, make_network
-from samestep.recipes.classification.task import Classifier
+from samestep.recipes.classification.other_targets import Labeller, Regressor
+from samestep.recipes.classification.recipe import make_task
+from samestep.recipes.classification.task import Classifier, rounded
 from samestep.recipes.common.images import list_images
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 
@@ -24,28 +26,34 @@ Count = Annotated[int, Field(ge=1)]
 def _restore(model: SavedModel) -> tuple[Network, Classifier]:
     classes = model.metadata["classes"]
     network = make_network(model.metadata["model"], len(classes), model.metadata["preprocessing"]["crop"])
-    task = Classifier(network, classes)
+    task = make_task(network, model.metadata)
     task.load_state_dict(model.weights)
     return network, task.to(model.device).eval()
 
 
 class Classes(Predictor):
-    """The likeliest classes of each image, which is cropped as in validation."""
+    """The likeliest classes of each image, its labels or its numbers. It is fitted to the network as in validation."""
 
-    def __init__(self, model: SavedModel, top: int, batch_size: int) -> None:
+    def __init__(self, model: SavedModel, top: int, batch_size: int, threshold: float) -> None:
         self.batch_size = batch_size
         self._task, self._device = _restore(model)[1], model.device
-        self._top = min(top, len(self._task.classes))
-        self._preprocessing = model.metadata["preprocessing"]
+        self._top, self._threshold = min(top, len(self._task.classes)), threshold
+        self._geometry = Geometry.from_description(model.metadata["preprocessing"])
 
     def find(self, folder: Path) -> Sequence[Path]:
         return list_images(folder)
 
     def read(self, path: Path) -> np.ndarray:
-        return center_crop(str(path), self._preprocessing["crop"], self._preprocessing["resize"])
+        return self._geometry.central(str(path))
 
     def answer(self, samples: Sequence[np.ndarray]) -> Sequence[Answer]:
-        best = self._task.predict(torch.from_numpy(np.stack(samples)).to(self._device)).topk(self._top)
+        task = self._task
+        answers = task.predict(torch.from_numpy(np.stack(samples)).to(self._device)).cpu()
+        if isinstance(task, Labeller):
+            return [Answer(task.record(answer, self._threshold)) for answer in answers]
+        if isinstance(task, Regressor):
+            return [Answer(task.record(answer)) for answer in answers]
+        best = answers.topk(self._top)
         return list(map(self._ranking, best.indices.tolist(), best.values.tolist()))
 
     def _ranking(self, labels: list[int], probabilities: list[float]) -> Answer:
@@ -53,22 +61,31 @@ class Classes(Predictor):
         for place, (label, probability) in enumerate(zip(labels, probabilities, strict=True), start=1):
             ending = f"_{place}" if place > 1 else ""
             record[f"class{ending}"] = self._task.classes[label]
-            record[f"probability{ending}"] = float(f"{probability:.6g}")
+            record[f"probability{ending}"] = rounded(probability)
         return Answer(record)
 
 
-def predictor(model: SavedModel, top: Count = 5, batch_size: Count = 32) -> Predictor:
-    return Classes(model, top, batch_size)
+def predictor(
+    model: SavedModel, top: Count = 5, batch_size: Count = 32, threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+) -> Predictor:
+    target = model.metadata.get("target", "class")
+    for name, is_given, own in (("top", top != 5, "class"), ("threshold", threshold != 0.5, "labels")):
+        if is_given and target != own:
+            raise samestep.InputError(f"{name}: this is for the target {own}, and the run's is {target}. Leave it out.")
+    return Classes(model, top, batch_size, threshold)
 
 
 def exports(model: SavedModel, keys: Literal["library", "sagemaker"] = "library") -> Exports:
-    network, _ = _restore(model)
-    net = network.module
-    side = model.metadata["preprocessing"]["crop"]
+    network, task = _restore(model)
+    net, size = network.module, sides(model.metadata["preprocessing"]["crop"])
+    if isinstance(task, Regressor):
+        task.scale_head()
 
     def traceable() -> Traceable:
-        example = torch.zeros(2, 3, side, side, device=model.device)
-        return Traceable(net, {"images": example}, {"images": {0: "batch"}}, ["logits"])
+        example = torch.zeros(2, 3, *size, device=model.device)
+        return Traceable(
+            net, {"images": example}, {"images": {0: "batch"}}, ["values" if isinstance(task, Regressor) else "logits"]
+        )
 
     def folder() -> dict[str, bytes]:
         weights = {key: value.cpu().clone() for key, value in net.state_dict().items()}
@@ -100,13 +117,17 @@ def _description(network: Network, metadata: dict[str, Any]) -> dict[str, Any]:
         "architecture": network.name.partition(".")[0] if network.card else REFERENCES[network.name].architecture,
         "num_classes": len(metadata["classes"]),
         "label_names": metadata["classes"],
+        "target": metadata.get("target", "class"),
         "preprocessing": given,
     }
     if not network.card:
         return description
-    share = given["crop"] / given["resize"]
-    share = share if given["crop"] / share >= given["resize"] else math.nextafter(share, 0)  # timm rounds down
+    pairs = list(zip(sides(given["crop"]), sides(given["resize"]), strict=True))
+    share = min(crop / resize for crop, resize in pairs)
+    if any(crop / share < resize for crop, resize in pairs):  # timm rounds down
+        share = math.nextafter(share, 0)
+    mode = {"crop": "center", "squash": "squash", "pad": "border"}[given.get("fit", "crop")]
     card = {key: given[key] for key in ("interpolation", "mean", "std")}
-    card |= {"input_size": [3, given["crop"], given["crop"]], "crop_pct": share, "crop_mode": "center"}
+    card |= {"input_size": [3, *sides(given["crop"])], "crop_pct": share, "crop_mode": mode}
     card |= {key: getattr(network.card, key) for key in ("fixed_input_size", "first_conv", "classifier")}
     return description | {"model_args": network.arguments, "pretrained_cfg": card}

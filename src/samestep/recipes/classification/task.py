@@ -11,9 +11,40 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 import samestep
+from samestep.recipes.classification import scores
 from samestep.recipes.classification.networks import Network
+from samestep.recipes.common.review import Notes
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Any, ...]
+"""Images and their truth, and perhaps the index and the file of each."""
+
+_MOST_SHOWN = 16
+_MOST_CLASSES_FOR_AUROC = 100  # it needs every probability of every image, on every process
+
+
+@dataclass(frozen=True)
+class Results:
+    """Of each image in an evaluation."""
+
+    indices: Sequence[int]
+    files: Sequence[str]
+    truth: Tensor
+    losses: Tensor
+    answers: Tensor
+
+    @staticmethod
+    def collect(batch: Batch, losses: Tensor, answers: Tensor) -> dict[str, samestep.Collect]:
+        origins = batch[2] if len(batch) > 2 else [(0, "")] * len(losses)
+        return dict(zip(_COLLECTED, map(samestep.Collect, (origins, batch[1], losses, answers)), strict=True))
+
+    @classmethod
+    def take_from(cls, totals: dict[str, Any]) -> "Results":
+        origins, *tensors = map(totals.pop, _COLLECTED)
+        indices, files = zip(*origins, strict=True)
+        return cls(indices, files, *tensors)
+
+
+_COLLECTED = ("origins", "truth", "losses", "answers")
 
 
 @dataclass(frozen=True)
@@ -34,13 +65,13 @@ class Mixing:
 
 
 def _cut(images: Tensor, own: float) -> tuple[Tensor, float]:
-    size = images.shape[-1]
-    side = round(size * math.sqrt(1 - own))
-    top, left = (random.randint(0, size - side) for _ in range(2))
-    patch = (..., slice(top, top + side), slice(left, left + side))
+    height, width = images.shape[-2:]
+    down, across = (round(side * math.sqrt(1 - own)) for side in (height, width))
+    top, left = random.randint(0, height - down), random.randint(0, width - across)
+    patch = (..., slice(top, top + down), slice(left, left + across))
     mixed = images.clone()
     mixed[patch] = images[patch].roll(1, 0)
-    return mixed, 1 - (side / size) ** 2
+    return mixed, 1 - (down / height) * (across / width)
 
 
 def _store_head_once(task: "Classifier", state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -55,6 +86,7 @@ def _expect_head_once(task: "Classifier", keys: Any) -> None:
 class Classifier(samestep.Task):
     """Takes N×H×W×3 uint8 images."""
 
+    target = "class"
     offset: Tensor
     scale: Tensor
 
@@ -65,6 +97,8 @@ class Classifier(samestep.Task):
         label_smoothing: float = 0.0,
         mixing: Mixing | None = None,
         fixed_statistics: bool = False,
+        notes: Notes | None = None,
+        all_scores: bool = False,
     ) -> None:
         super().__init__()
         self.net = network.module
@@ -75,6 +109,7 @@ class Classifier(samestep.Task):
         self.label_smoothing = label_smoothing
         self.mixing = mixing or Mixing()
         self.fixed_statistics = fixed_statistics
+        self.notes, self.all_scores = notes, all_scores
         self.register_buffer("offset", 255 * torch.tensor(network.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("scale", 255 * torch.tensor(network.std).view(-1, 1, 1), persistent=False)
         self.eval()  # the trainer switches on what it trains, so frozen batch norms keep their statistics
@@ -94,35 +129,77 @@ class Classifier(samestep.Task):
         return self.net(self.normalize(images))
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        images, labels = batch
+        images, truth = batch[:2]
         mixed, own = self.mixing(self.normalize(images))
-        logits = self.net(mixed)
-        loss, top1 = self._score(logits, labels)
+        if self.notes is not None and self.notes.wants_batch:
+            shown = (mixed[:_MOST_SHOWN] * self.scale + self.offset).round().clamp(0, 255).byte().movedim(1, -1)
+            self.notes.wants_batch, self.notes.batch = False, (shown.cpu(), truth[:_MOST_SHOWN].cpu())
+        outputs = self.net(mixed)
+        found = self._score(outputs, truth)
         if own < 1:
-            other_loss, other_top1 = self._score(logits, labels.roll(1))
-            loss, top1 = own * loss + (1 - own) * other_loss, own * top1 + (1 - own) * other_top1
-        return {"loss": loss, "top1": top1}
+            others = self._score(outputs, truth.roll(1, 0))
+            found = {name: own * value + (1 - own) * others[name] for name, value in found.items()}
+        return found
 
-    def _score(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        loss = cross_entropy(logits, labels, label_smoothing=self.label_smoothing)
-        return loss, (logits.argmax(1) == labels).float().mean()
+    def _score(self, outputs: Tensor, truth: Tensor) -> dict[str, Tensor]:
+        loss = cross_entropy(outputs, truth, label_smoothing=self.label_smoothing)
+        return {"loss": loss, "top1": (outputs.argmax(1) == truth).float().mean()}
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:
-        images, labels = batch
+        images, labels = batch[:2]
         logits = self(images)
-        hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
+        ranking = logits.topk(min(5, logits.shape[1])).indices
+        hits, losses = ranking == labels[:, None], cross_entropy(logits, labels, reduction="none")
         counts = [part.bincount(minlength=len(self.classes)) for part in (labels[hits[:, 0]], labels)]
-        return {
-            "loss": cross_entropy(logits, labels, reduction="none"),
-            "top1": hits[:, 0],
-            "top5": hits.any(1),
-            "counts": samestep.Sum(torch.stack(counts)),
-        }
+        found = {"loss": losses, "top1": hits[:, 0], "top5": hits.any(1), "counts": samestep.Sum(torch.stack(counts))}
+        if self.notes is None:
+            return found
+        # The likeliest class and its probability, and then those of all classes if AUROC is to be had.
+        probabilities, best = self._answers(logits), ranking[:, :1]
+        answers = [best.float(), probabilities.gather(1, best), *[probabilities] * self._gives_auroc]
+        return found | Results.collect(batch, losses, torch.cat(answers, 1))
+
+    @property
+    def _gives_auroc(self) -> bool:
+        return self.all_scores and len(self.classes) <= _MOST_CLASSES_FOR_AUROC
 
     def summarize(self, totals: dict[str, Any]) -> dict[str, Any]:
         by_class = zip(self.classes, *totals.pop("counts").tolist(), strict=True)
+        if self.notes is not None:
+            results = self._take_results(totals)
+            if self.all_scores:
+                probabilities = results.answers[:, 2:] if self._gives_auroc else None
+                totals |= scores.of_classes(results.answers[:, 0].long(), results.truth, probabilities)
         return totals | {f"top1/{name}": right / seen for name, right, seen in by_class if seen}
 
+    def _take_results(self, totals: dict[str, Any]) -> Results:
+        results = Results.take_from(totals)
+        if self.notes is not None:
+            self.notes.results = results
+        return results
+
     def predict(self, batch: Batch | Tensor) -> Tensor:
-        """Class probabilities, for a batch or for its images alone."""
-        return self(batch if isinstance(batch, Tensor) else batch[0]).float().softmax(1)
+        """Probabilities or numbers, for a batch or for its images alone."""
+        return self._answers(self(batch if isinstance(batch, Tensor) else batch[0]))
+
+    def _answers(self, outputs: Tensor) -> Tensor:
+        return outputs.float().softmax(1)
+
+    def is_wrong(self, results: Results) -> Tensor:
+        return results.answers[:, 0] != results.truth
+
+    def in_words(self, truth: Tensor) -> str:
+        return self.classes[int(truth)]
+
+    def answer_in_words(self, results: Results, number: int) -> str:
+        label, probability = results.answers[number, :2]
+        return f"{self.in_words(label)} ({probability:.0%})"
+
+    def as_row(self, results: Results, number: int) -> dict[str, Any]:
+        label, probability = results.answers[number, :2]
+        truth = self.in_words(results.truth[number])
+        return {"truth": truth, "class": self.in_words(label), "probability": rounded(float(probability))}
+
+
+def rounded(probability: float) -> float:
+    return float(f"{probability:.6g}")

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 import samestep
 from samestep.recipes.common import downloads
 
@@ -52,6 +54,13 @@ def published(model: str, key: str = "pretrained") -> Path:
     if card.url:
         return downloads.from_url(card.url)
     raise samestep.InputError(f"timm has no weights for '{model}'. Turn this off, or name `weights`.", key=key)
+
+
+def first_layers(network: nn.Module, share: float, without: nn.Module | None = None) -> list[nn.Module]:
+    """That share of the layers that have parameters, in the network's own order."""
+    left_out = set(without.modules()) if without is not None else set()
+    layers = [m for m in network.modules() if m not in left_out and list(m.parameters(recurse=False))]
+    return layers[: round(share * len(layers))]
 
 
 def in_one_line(error: Exception) -> str:

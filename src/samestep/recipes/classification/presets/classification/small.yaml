@@ -11,6 +11,7 @@ options:
   random_crop: 0.5
   flip: true
   label_smoothing: 0.1
+  all_scores: true
 steps: 240  # not epochs: a small folder gets enough updates, and a large one takes no longer
 batch_size: 16
 micro_batch_size: 8
@@ -20,5 +21,5 @@ optimizer:
   weight_decay: 0.01
   groups: [{match: head, lr_scale: 10}]
 schedule: {name: cosine, warmup: 10%}
-eval: {every: 100%, monitor: top1, mode: max, batch_size: 16}
+eval: {every: 100%, monitor: top1, batch_size: 16}
 log: {every: 10 steps}
