@@ -1,8 +1,8 @@
 """The logs of a run folder: what is written, and what a resume takes back."""
 
 import contextlib
-import resource
 import math
+import resource
 
 import pytest
 from hypothesis import given

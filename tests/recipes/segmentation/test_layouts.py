@@ -58,7 +58,7 @@ def test_masks_of_other_depths(folders, scenes, tiny_job, name, stored, ignore, 
         (np.zeros((20, 24), np.uint8), r"the mask is 24×20, but its image .*0.png is 48×40"),
         (np.full((40, 48), 3, np.uint8), "the label 3 is out of range: options.classes gives the labels 0 to 2"),
         (np.full((40, 48), 511, np.uint16), "the label 511 is out of range"),
-        (np.zeros((40, 48, 3), np.uint8), r"colour mask \(RGB\)"),
+        (np.full((40, 48, 3), (9, 0, 0), np.uint8), r"colour mask \(RGB\)"),
     ],
 )
 def test_a_bad_mask_is_named_with_the_cause(folders, scenes, tiny_job, values, cause):

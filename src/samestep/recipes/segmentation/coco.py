@@ -70,6 +70,9 @@ class CocoImages:
     files: PackedPaths
     records: list[_Record]
 
+    def labels(self, index: int) -> np.ndarray:
+        return _painted(*self.records[index][1:])
+
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         pixels, (_, height, width, instances) = cached_rgb(self.files[index]), self.records[index]
         if pixels.shape[:2] != (height, width):

@@ -22,9 +22,9 @@ def _palette() -> Tensor:
 PALETTE = _palette()
 
 
-def tinted(image: Tensor, classes: Tensor) -> Tensor:
+def tinted(image: Tensor, classes: Tensor, palette: Tensor = PALETTE) -> Tensor:
     """A uint8 image of 3×H×W under the colours of its pixels' classes."""
-    return (0.4 * image + 0.6 * PALETTE[classes.long()].movedim(-1, 0)).round().byte()
+    return (0.4 * image + 0.6 * palette[classes.long()].movedim(-1, 0)).round().byte()
 
 
 def overlay(image: Tensor, predicted: Tensor, labels: Tensor) -> Tensor:

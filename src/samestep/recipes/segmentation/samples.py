@@ -33,6 +33,23 @@ def _scaled(image: Image.Image, factor: float) -> Size:
     return max(round(image.height * factor), 1), max(round(image.width * factor), 1)
 
 
+def _corner_round_rare_class(labels: np.ndarray, size: Size, window: Size) -> Size | None:
+    """A window that has a pixel of one class in its middle half. The smaller a class's area, the likelier it is."""
+    coarse = labels[:: (gap := max(min(labels.shape) // 128, 1)), ::gap]
+    areas = np.bincount(coarse.ravel(), minlength=IGNORE)[:IGNORE] / coarse.size
+    if not areas.any():
+        return None
+    # The chance peaks at an area of 1%, so that a few stray pixels draw few crops.
+    (label,) = random.choices(range(IGNORE), (np.sqrt(areas) / (areas + 0.01)).tolist())
+    pixels = np.argwhere(coarse == label)
+    place = pixels[random.randrange(len(pixels))] / coarse.shape * size
+    top, left = (
+        min(max(round(at - random.uniform(0.25, 0.75) * part), 0), whole - part)
+        for at, part, whole in zip(place.tolist(), window, size, strict=True)
+    )
+    return top, left
+
+
 @dataclass(frozen=True)
 class Augmentation:
     crop: Size
@@ -42,12 +59,15 @@ class Augmentation:
     flip: bool
     blur: float
     jitter: float
+    rare_crops: float = 0.0
 
     def __call__(self, image: Image.Image, labels: np.ndarray) -> dict[str, Any]:
         mirrored = self.flip and random.random() < 0.5
         size = _scaled(image, self._draw_scale(min(image.size)))
         height, width = min(size[0], self.crop[0]), min(size[1], self.crop[1])
         corner = random.randint(0, size[0] - height), random.randint(0, size[1] - width)
+        if self.rare_crops and random.random() < self.rare_crops:
+            corner = _corner_round_rare_class(labels, size, (height, width)) or corner
         image, labels = resized_window(image, labels, size, corner, (height, width))
         if mirrored:
             image, labels = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), labels[:, ::-1]
@@ -97,7 +117,7 @@ class ValidationSet:
             corner = (size[0] - crop[0]) // 2, (size[1] - crop[1]) // 2
             image, labels = resized_window(image, labels, size, corner, crop)
             pixels = np.array(image)
-        return {"image": pixels, "label": labels, "index": np.array(index)}
+        return {"image": pixels, "label": labels, "index": np.array(index), "file": self.source.files[index]}
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
@@ -105,6 +125,9 @@ def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
     batch: dict[str, Any] = {}
     for key in samples[0]:
         arrays = [sample[key] for sample in samples]
+        if key == "file":
+            batch[key] = arrays
+            continue
         alike = all(array.shape == arrays[0].shape for array in arrays)
         tensors = [torch.from_numpy(array) for array in ([np.stack(arrays)] if alike else arrays)]
         tensors = [tensor.movedim(-1, -3) for tensor in tensors] if key == "image" else tensors

@@ -10,7 +10,7 @@ import numpy as np
 from samestep import InputError, SampleError
 from samestep.recipes.common.folders import PackedPaths
 from samestep.recipes.common.images import cached_rgb, image_files
-from samestep.recipes.segmentation.masks import LabelMap, read_mask
+from samestep.recipes.segmentation.masks import MaskReader
 
 
 class Source(Protocol):
@@ -19,6 +19,8 @@ class Source(Protocol):
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """An H×W×3 image and H×W labels, both uint8."""
+
+    def labels(self, index: int) -> np.ndarray: ...
 
 
 class Layout(Protocol):
@@ -39,14 +41,17 @@ class Layout(Protocol):
 class MaskFiles:
     files: PackedPaths
     masks: PackedPaths
-    label_map: LabelMap
+    reader: MaskReader
+
+    def labels(self, index: int) -> np.ndarray:
+        return self.reader.read(self.masks[index])
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         file, mask = self.files[index], self.masks[index]
-        pixels, values = cached_rgb(file), read_mask(mask)
+        pixels, values = cached_rgb(file), self.labels(index)
         if pixels.shape[:2] != values.shape:
             raise SampleError(mask, f"the mask is {size_text(values)}, but its image {file} is {size_text(pixels)}")
-        return pixels, self.label_map.apply(values, mask)
+        return pixels, values
 
 
 def size_text(array: np.ndarray) -> str:
@@ -61,6 +66,6 @@ def refuse_missing(kind: str, missing: Sequence[tuple[object, object]]) -> None:
 
 
 def require_images(folder: Path) -> list[str]:
-    if not (files := list(image_files(folder))):
+    if not (files := image_files(folder)):
         raise InputError(f"{folder} holds no images.")
     return files

@@ -1,5 +1,6 @@
 """Training and scoring a segmentation network."""
 
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,10 +11,14 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.common.images import IMAGENET_MEAN, IMAGENET_STD
+from samestep.recipes.common.review import Notes
 from samestep.recipes.segmentation import losses, scoring
 from samestep.recipes.segmentation.masks import IGNORE
 from samestep.recipes.segmentation.network import AutoDeepLab
 from samestep.recipes.segmentation.overlays import overlay
+from samestep.recipes.segmentation.pyramid import Pyramid
+
+_MOST_SHOWN, _SIDE_SHOWN = 8, 320
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,39 @@ class Scoring:
     """The validation samples whose overlays are logged."""
 
 
+@dataclass(frozen=True)
+class ImageResult:
+    index: int
+    file: str
+    scores: dict[str, float]
+    stride: int
+    predicted: bytes
+    """Every `stride`th pixel's class, compressed."""
+
+    @property
+    def accuracy(self) -> float:
+        return self.scores["pixel_accuracy"]
+
+
 class Segment(samestep.Task):
-    def __init__(self, net: AutoDeepLab, objective: Objective, scoring: Scoring, *, freeze_bn: bool = False) -> None:
+    def __init__(
+        self,
+        net: AutoDeepLab | Pyramid,
+        objective: Objective,
+        scoring: Scoring,
+        *,
+        freeze_bn: bool = False,
+        notes: Notes | None = None,
+    ) -> None:
         super().__init__()
         self.net = net
         self.objective = objective
         self.scoring = scoring
-        self._frozen = [module for module in net.modules() if freeze_bn and isinstance(module, nn.BatchNorm2d)]
+        self.notes = notes
+        trained_before = net.backbone if isinstance(net, Pyramid) else net  # a new decoder has no statistics yet
+        self._frozen = [
+            module for module in trained_before.modules() if freeze_bn and isinstance(module, nn.BatchNorm2d)
+        ]
         for norm in self._frozen:
             norm.requires_grad_(False)
         self.train()
@@ -67,6 +98,9 @@ class Segment(samestep.Task):
 
     def loss(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         objective, labels = self.objective, batch["label"].long()
+        if self.notes is not None and self.notes.wants_batch:
+            self.notes.wants_batch = False
+            self.notes.batch = tuple(batch[key][:_MOST_SHOWN].cpu().clone() for key in ("image", "label"))
         drop_rate = (1 - objective.drop_path_keep) * min(1, self.step / max(self.total_steps, 1))
         logits = self.net(self.normalize(batch["image"], batch.get("extent")), drop_rate)
         logits = scoring.at_least_float32(logits)
@@ -97,21 +131,35 @@ class Segment(samestep.Task):
         return classes[0] if isinstance(images, Tensor) else [part[0] for part in classes]
 
     def evaluate(self, batch: dict[str, Any]) -> dict[str, Any]:
-        confusions, summed_losses, indices = [], [], iter(batch["index"].tolist())
+        confusions, summed_losses, results, indices = [], [], [], enumerate(batch["index"].tolist())
         for images, labels in zip(_alike(batch["image"]), _alike(batch["label"]), strict=True):
             probabilities, labels = self.probabilities(images), labels.long()
             predicted = probabilities.max(1).indices
             confusions.append(scoring.confusion_matrix(predicted, labels, len(self.scoring.classes)))
             true = -F.nll_loss(probabilities, labels, ignore_index=IGNORE, reduction="none")
-            summed_losses.append(-true.masked_fill_(labels == IGNORE, 1).clamp_(min=1e-30).log_().double().sum())
-            for *parts, index in zip(images, predicted, labels, indices, strict=False):
+            logs = true.masked_fill_(labels == IGNORE, 1).clamp_(min=1e-30).log_().double()
+            summed_losses.append(-logs.sum())
+            for image, own, truth, log, (place, index) in zip(images, predicted, labels, logs, indices, strict=False):
                 if index in self.scoring.pictured:
-                    self.log_image(f"overlay-{index}", overlay(*parts))
+                    self.log_image(f"overlay-{index}", overlay(image, own, truth))
+                if self.notes is not None:
+                    results.append(self._result(index, batch["file"][place], own, truth, -log.sum()))
         confusion = torch.stack(confusions).sum(0)
         loss = samestep.Mean(torch.stack(summed_losses).sum() / confusion.sum(), confusion.sum())
-        return {"confusion": samestep.Sum(confusion), "loss": loss}
+        return {"confusion": samestep.Sum(confusion), "loss": loss, "images": samestep.Collect(results)}
+
+    def _result(self, index: int, file: str, predicted: Tensor, labels: Tensor, summed_loss: Tensor) -> ImageResult:
+        confusion = scoring.confusion_matrix(predicted, labels, len(self.scoring.classes)).cpu()
+        found = scoring.scores(confusion, self.scoring.classes, self.scoring.unscored)
+        stride = -(-max(labels.shape) // _SIDE_SHOWN)
+        small = zlib.compress(predicted[::stride, ::stride].byte().cpu().numpy().tobytes(), 1)
+        return ImageResult(
+            index, file, {"loss": float(summed_loss.detach().cpu() / confusion.sum())} | found, stride, small
+        )
 
     def summarize(self, totals: dict[str, Any]) -> dict[str, float]:
+        if self.notes is not None and totals.get("images"):
+            self.notes.results = totals["confusion"].cpu(), totals["images"]
         found = scoring.scores(totals["confusion"], self.scoring.classes, self.scoring.unscored)
         return {"miou": found.pop("miou"), "loss": totals["loss"], **found}
 
