@@ -60,6 +60,7 @@ def test_what_pandas_writes_is_read(tmp_path, pictures, table):
     frame.to_csv(tmp_path / "indexed.csv")
     frame.sample(frac=1, random_state=0).astype({"label": "category"}).to_parquet(tmp_path / "a.parquet")
     frame.assign(n=range(23, -1, -1))[["n", "label", "file"]].to_csv(tmp_path / "turned.csv", index=False)
+    assert read(table([row[::-1] for row in pictures], ["label", "file"])) == clean
     assert read(tmp_path / "indexed.csv") == read(tmp_path / "a.parquet") == clean
     assert read(tmp_path / "turned.csv", image_column="File", label_column="LABEL") == clean
     with pytest.raises(samestep.InputError, match=r"Did you mean options\.image_column='file'"):
@@ -101,11 +102,24 @@ def test_labels_are_read_from_lists_and_from_ticks(tmp_path, pictures, table):
     expected = (list(names), [(Path(file).name, row.tolist()) for file, row in zip(files, truth, strict=True)])
     for join in (" ".join, ", ".join, "|".join, ";".join, str, lambda own: str(own.tolist())):
         assert read(table(zip(files, (join(names[row]) for row in truth), strict=True)), target="labels") == expected
-    for no, yes in (("0", "1"), ("0.0", "1.0"), ("FALSE", "TRUE"), ("", "x")):
+    for no, yes in (("0", "1"), ("0.0", "1.0"), ("0.00E+00", "1.00E+00"), ("０", "１"), ("FALSE", "TRUE"), ("", "x")):
         file = table(np.c_[files, np.where(truth, yes, no)], ["file", *names])
         assert read(file, label_column=list(names)) == expected
     pd.DataFrame({"file": files, "tags": [names[row].tolist() for row in truth]}).to_parquet(tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet", target="labels") == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "warning"),
+    [
+        (["sea lion", "gull", "gull sea lion"], "'sea lion' is read as two labels"),
+        (["cat, dog", "cat dog", "dog"], "'cat dog' is read as one label"),
+        (["sea lion,", "gull", "gull, sea lion"], None),
+    ],
+)
+def test_a_space_that_may_have_been_misread_is_pointed_out(pictures, table, caplog, cells, warning):
+    read(table([row[0], cell] for row, cell in zip(pictures, cells, strict=False)), target="labels")
+    assert warning in caplog.text if warning else "is read as" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -114,7 +128,7 @@ def test_labels_are_read_from_lists_and_from_ticks(tmp_path, pictures, table):
         (["1234.5", "-2", "1e-3"], [1234.5, -2, 0.001]),
         (["1.234,5", "−2", "0,25"], [1234.5, -2, 0.25]),
         (["$1,234.50", "(2)", "12.5%"], [1234.5, -2, 0.125]),
-        (["1 234,5", "2,500", "3"], [1234.5, 2.5, 3]),
+        (["1 234,5", "2,500", "３"], [1234.5, 2.5, 3]),
         (["1,234", "2", "3"], "line 2: '1,234' under 'label' may have decimals or thousands"),
         (["1.5", "2,5", "3"], "line 3: '2,5' under 'label' has another decimal sign"),
         (["1.5", "tall", "3"], "line 3: 'tall' under 'label' is no number"),

@@ -1,12 +1,15 @@
 """What a table says of each image: its class, its labels or its numbers, and its group."""
 
+import itertools
 import json
 import logging
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
@@ -77,10 +80,15 @@ class LabelTable:
                 f"{table.file} needs a column of images and one of labels, but has only "
                 f"{abridge(repr(table.name(column)) for column in usable)}."
             )
+        if image is None and (labels or len(free) == 2):  # then the labels' column is beyond doubt too
+            free.insert(0, free.pop(next((n for n, column in enumerate(free) if self._names_images(column)), 0)))
         self._image: int = free.pop(0) if image is None else image
         self._labels: list[int] = labels or [next((column for column in free if column >= usable[1]), free[0])]
         if len({self._image, *self._labels}) <= len(self._labels):
             raise samestep.InputError("a column is named twice, or is the images' too.", key="options.label_column")
+
+    def _names_images(self, column: int) -> bool:
+        return any(row.cell(column) and self._names.candidates(row.cell(column)) for row in self._table.rows[:20])
 
     def _choose_target(self) -> Target:
         target, table = self._options.target, self._table
@@ -123,6 +131,8 @@ class LabelTable:
             values = np.array([read_numbers(table, column) for column in self._labels]).T
         elif len(self._labels) > 1:
             values = np.array([self._ticks(column) for column in self._labels]).T
+            if unused := [repr(name) for name, own in zip(names, values.T, strict=True) if not own.any()]:
+                logger.warning("%s: no image has the label %s.", table.file, abridge(unused))
         elif self.target == "labels":
             names, lists = self._numbered(self._label_lists(), files, classes)
             values = np.zeros((len(files), len(names)), bool)
@@ -217,6 +227,8 @@ class LabelTable:
         rows, cells = self._table.rows, [row.cell(self._labels[0]) for row in self._table.rows]
         between = r"[,;|\n]" if any(re.search(r"[,;|\n]|^\[.*\]$", cell) for cell in cells) else r"\s"
         lists = [[_whole(name) for name in _split(cell, between) if not _NO_VALUE.fullmatch(name)] for cell in cells]
+        if doubt := _doubt_about_spaces(lists, are_parted_by_spaces=between == r"\s"):
+            logger.warning("%s: %s Write a comma between labels, and after one alone.", self._table.file, doubt)
         if bare := [row for row, own in zip(rows, lists, strict=True) if not own]:
             logger.warning(
                 "%s: the label is empty, here and in %d more rows. Such an image is taken to show none of the labels.",
@@ -279,13 +291,27 @@ class LabelTable:
         return list(first.values())
 
 
+def _doubt_about_spaces(lists: list[list[str]], *, are_parted_by_spaces: bool) -> str | None:
+    counts = Counter(name for own in lists for name in own)
+    if are_parted_by_spaces:
+        pairs = Counter(pair for own in lists for pair in itertools.pairwise(own))
+        twins = (f"{a} {b}" for (a, b), count in pairs.items() if count == counts[a] == counts[b])
+        return next((f"'{name}' is read as two labels, which are never apart." for name in twins), None)
+    joined = (name for name in counts if " " in name and any(part in counts for part in name.split()))
+    return next((f"'{name}' is read as one label, though part of it is another." for name in joined), None)
+
+
 def _folder_of(file: str) -> str:
     return normal_name(file.rsplit(os.sep, 2)[-2])
 
 
 def _whole(cell: str) -> str:
-    """A column of integers may come back from pandas or a spreadsheet with decimals."""
-    return number[1] if (number := re.fullmatch(r"(-?\d+)[.,]0{1,2}", cell)) else cell
+    """A column of integers may come back from pandas, NumPy or a spreadsheet with decimals or an exponent."""
+    plain = unicodedata.normalize("NFKC", cell)
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d\d", plain) and (exact := Decimal(plain)) == int(exact):
+        return str(int(exact))
+    number = re.fullmatch(r"(-?[0-9]+)([.,](00?|0{4,}))?", plain)  # 1.000 may be a thousand
+    return number[1] if number else cell
 
 
 def _split(cell: str, between: str) -> list[str]:

@@ -8,6 +8,7 @@ import samestep
 from samestep.recipes.common.tables import Row, Table
 
 _DECORATION = re.compile(r"[$€£¥]|(?<=\d)[\s'’](?=\d{3})")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _FORM = r"[-+]?((\d+|[1-9]\d{0,2}(OTHER\d{2,3})*OTHER\d{3})(POINT\d*)?|POINT\d+)(e[-+]?\d{1,3})?"
 # With each decimal sign, and perhaps the other between thousands.
@@ -41,7 +42,14 @@ def read_numbers(table: Table, column: int) -> list[float]:
 
 
 def _bare(cell: str) -> str:
-    text = _DECORATION.sub("", cell).lower().replace("−", "-").replace("–", "-").removesuffix("%").strip()
+    text = (
+        _DECORATION.sub("", cell.translate(_FULL_WIDTH))
+        .lower()
+        .replace("−", "-")
+        .replace("–", "-")
+        .removesuffix("%")
+        .strip()
+    )
     return f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" else f"-{text[:-1]}" if text.endswith("-") else text
 
 
