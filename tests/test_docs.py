@@ -15,17 +15,23 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").r
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 
 
-@pytest.mark.parametrize("name", ["first-task", "moving"])
+def _without_figures(text):
+    return re.sub(r"\d+\.\d+(e[-+]\d+)?|\b\d{4,}\b| +", "", text)
+
+
+@pytest.mark.parametrize("name", ["first-task", "moving", "debugging"])
 def test_a_tutorial_runs_as_written(name, tmp_path):
-    commands = 0
+    commands, output = 0, ""
     for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text(), re.DOTALL):
-        if language == "python":
+        if language in ("python", "yaml") and text.startswith("# "):
             (tmp_path / text.split()[1]).write_text(text)
+        if language == "text":  # what the commands have printed; figures vary with the processor
+            assert [line for line in text.splitlines() if _without_figures(line) not in _without_figures(output)] == []
         for line in text.splitlines() if language == "sh" else ():
             program, *words = shlex.split(line, comments=True)
             script = tmp_path / words.pop(0) if program == "python" else None
             if words[:1] != ["verify"]:  # it has tests of its own, and takes long
-                Command(words, tmp_path, script=script).expect(int(line.partition("# exits ")[2] or 0))
+                output += Command(words, tmp_path, script=script).expect(int(line.partition("# exits ")[2] or 0)).output
                 commands += 1
     assert commands
 

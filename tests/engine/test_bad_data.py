@@ -44,7 +44,7 @@ def test_ten_in_a_row_end_the_run_with_the_last_good_checkpoint(new_run):
     env = {"NAN_LOSS_STEPS": listed([*range(2, 11), *range(13, 40)])}
     for _ in range(2):
         run.start(nproc=2, env=env).expect_error(1, "10 updates in a row", "step 23")
-        assert (run.summary()["status"], run.saved_steps()) == ("failed", [12, 13])
+        assert (run.summary()["status"], run.saved_steps()) == ("failed", [2, 12, 13])  # 2 is for a replay
         assert [event["step"] for event in run.events("skipped_step")] == [*range(3, 12), *range(14, 24)]
 
 

@@ -19,6 +19,7 @@ from samestep.checkpoint.encoding import Encoded, snapshot
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.ownership import Ownership
 from samestep.checkpoint.remote import NotOurs
+from samestep.checkpoint.sparing import Sparing
 from samestep.checkpoint.storage import Storage
 from samestep.checkpoint.tensor_file import fetch_remaining, file_chunks
 from samestep.errors import RunError
@@ -38,6 +39,7 @@ class Checkpointer:
         self._folder, self.is_writer = storage.folder, storage.is_writer
         self.last: store.Checkpoint | None = None
         self._has_summary = False
+        self._sparing = Sparing()
         self._writer = BackgroundWriter(world.hold_failure)
         self._mirror: Mirror | None = None
         if storage.mirror is not None:
@@ -63,6 +65,11 @@ class Checkpointer:
         assert self._storage.mirror is not None
         is_last = self._has_summary and checkpoint is self.last
         self._storage.mirror.send(self._folder.path, checkpoint, self._keep, is_last=is_last, check_source=check_source)
+
+    def spare(self, sparing: Sparing) -> None:
+        self._sparing = sparing
+        for place in filter(None, (self._storage.remote, self._storage.mirror)):
+            place.sparing = sparing
 
     def _log_mirror_failure(self, step: int, reason: str) -> None:
         self._log.event("mirror_failure", step, reason=reason)
@@ -157,7 +164,9 @@ class Checkpointer:
     def _prune(self) -> None:
         self._ownership.confirm()
         with contextlib.suppress(FileNotFoundError):  # someone else is deleting too
-            self._folder.checkpoints.prune(self._keep, self._mirror.steps_in_use() if self._mirror else ())
+            checkpoints = self._folder.checkpoints
+            spared = self._sparing.choose(checkpoints.steps()) if self._sparing else ()
+            checkpoints.prune(self._keep, {*spared, *(self._mirror.steps_in_use() if self._mirror else ())})
 
     def _upload(self) -> None:
         if self._storage.remote is not None and self._ownership.loss is None:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from samestep.checkpoint import store
 from samestep.checkpoint.lock import LOCK_FILE
+from samestep.checkpoint.sparing import Sparing
 from samestep.checkpoint.store import MANIFEST, Checkpoint, CheckpointStore, Damaged
 from samestep.errors import InputError, RunError
 from samestep.fileio.remote_files import RemoteFiles, is_refusal
@@ -52,6 +53,7 @@ class RemoteFolder:
         self._manifests: dict[int, dict[str, Any] | None] | None = None
         """Of the steps that may yet be pruned; None for one that is not whole. Read once, and after a failure."""
         self.damaged: dict[int, str] = {}
+        self.sparing = Sparing()
 
     def _connect(self) -> RemoteFiles:
         return RemoteFiles(self.url, self._patience_seconds)
@@ -272,8 +274,9 @@ class RemoteFolder:
         self._files.remove_empty_folder(pending)
 
     def _prune(self, manifests: dict[int, dict[str, Any] | None], newest: int, keep: int) -> None:
-        latest = sorted((step for step, manifest in manifests.items() if manifest), reverse=True)[:keep]
-        for step in [step for step in manifests.keys() - latest if step <= newest]:
+        whole = sorted(step for step, manifest in manifests.items() if manifest)
+        kept = {*whole[-keep:], *self.sparing.choose(whole)}
+        for step in [step for step in manifests.keys() - kept if step <= newest]:
             manifest = manifests.pop(step)
             if not (manifest and manifest.get("spared")):
                 self._confirm()

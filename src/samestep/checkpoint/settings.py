@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from samestep.settings import AbsolutePath, PositiveCount, Settings, written
+from samestep.settings import AbsolutePath, Count, PositiveCount, Settings, written
 from samestep.units import IntervalOrTime
 
 
@@ -18,6 +18,12 @@ class CheckpointSettings(Settings):
     """Also save at this interval, and never prune those."""
     weights: Literal["all", "trainable"] = "all"
     """`trainable` leaves the frozen base out of every file. It is fixed at the run's first start."""
+    keep_before_skips: Count = 2
+    """Up to so many more are kept for `samestep replay`: those before the latest skipped updates."""
+    keep_before_spikes: Count = 0
+    """The same for spikes in the train lines' loss."""
+    compare_replicas: bool = True
+    """At each save, end the job if the processes' weights differ."""
     mirror: str | None = None
     """A second place for the run: a folder or a URL."""
 

@@ -108,6 +108,17 @@ class CheckpointStore:
         found = [(int(name[1]), self.root / name[0]) for name in names if name and (name[2] or "") == suffix]
         return sorted(found, reverse=True)
 
+    def steps(self) -> list[int]:
+        return [step for step, _ in self._folders()]
+
+    def newest_until(self, last_step: int) -> Checkpoint | None:
+        """Of those that are whole. Changes nothing."""
+        for step, folder in self._folders():
+            with contextlib.suppress(Damaged):
+                if step <= last_step:
+                    return verify(folder, step)
+        return None
+
     def is_empty(self) -> bool:
         return not self._folders()
 

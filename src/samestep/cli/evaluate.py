@@ -1,5 +1,6 @@
 """`samestep eval`."""
 
+import copy
 import json
 import logging
 import sys
@@ -26,13 +27,16 @@ logger = logging.getLogger(__name__)
 _OF_THE_MACHINE = ("workers", "device", "cache")
 
 
-def read_run_config(run: SavedRun, overrides: list[str]) -> tuple[Draft, Config]:
+def read_run_config(run: SavedRun, overrides: list[str], earlier: dict[str, Any] | None = None) -> tuple[Draft, Config]:
+    """`earlier` holds the settings, where they were other than they are now."""
     if "recipe" not in run.config:
         raise InputError(
             f"The run in {run.name} was made from Python, so its config.yaml names no recipe that builds the task. "
             "Add a line such as 'recipe: my_task.py:build' there, or use Trainer.evaluate() and samestep.load_weights."
         )
     draft = read_source(str(run.folder.config))
+    if earlier is not None:
+        draft.values = copy.deepcopy(earlier)
     for key in _OF_THE_MACHINE:
         draft.values.pop(key, None)
     for assignment in overrides:
@@ -124,7 +128,7 @@ def evaluate(
     if data:
         option = "val_data" if "val_data" in run.config.get("options", {}) else "data"
         overrides = [f"options.{option}={Path(data).expanduser().absolute()}", *overrides]
-    draft, config = read_run_config(run, overrides)
+    draft, config = read_run_config(run, ["eval.max_batches=null", *overrides])
     if table is not None:
         _check_table(table, run, draft, overwrite)
     weights = run.weights(which or ("ema" if config.eval.weights == "ema" else "last"))

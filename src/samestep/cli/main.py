@@ -90,6 +90,9 @@ def train(
     reset_optimizer: Annotated[
         bool, typer.Option("--reset-optimizer", help="Resume with fresh optimiser state.")
     ] = False,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Only try a few steps, an evaluation, a save and a resume. Nothing is kept.")
+    ] = False,
 ) -> None:
     """Train, or resume the run in DIR.
 
@@ -98,11 +101,14 @@ def train(
     started = time.monotonic()
     stop_request.listen_from_now_on()  # so that an early signal also ends in a clean stop
     from samestep.cli import train
+    from samestep.cli.smoke import smoke_test
 
     flags = (nproc, stop_at, max_restarts, accept_changes, reset_optimizer)
-    arguments = train.Arguments(source, overrides or [], out, *flags, started)
+    arguments = train.Arguments(source, overrides or [], out, *flags, started, smoke)
     if (platform := SageMaker.detect()) is None:
-        sys.exit(train.train(arguments))
+        sys.exit(smoke_test(arguments) if smoke else train.train(arguments))
+    if smoke:
+        raise InputError("--smoke leaves no model, which SageMaker expects of a job. Run it before you launch one.")
     from samestep.cli.sagemaker import train_on_sagemaker
 
     sys.exit(train_on_sagemaker(platform, arguments))
@@ -202,6 +208,29 @@ def diff(a: Annotated[str, typer.Argument(metavar="A")], b: Annotated[str, typer
     found = comparison.compare(*runs)
     print(comparison.describe(*runs, found))
     sys.exit(FINISHED if found.is_equal else FAILED)
+
+
+@app.command()
+def replay(
+    run: Run,
+    step: Annotated[int, typer.Option(metavar="N", min=1, help="As metrics.jsonl counts it.")],
+    overrides: Overrides = None,
+    exact: Annotated[bool, typer.Option("--exact", help="This very step, even if its line is a mean.")] = False,
+    phase: Annotated[str | None, typer.Option(metavar="NAME", help="By default, the worst.")] = None,
+    detect_anomaly: Annotated[
+        bool, typer.Option("--detect-anomaly", help="Stop at the first operation that is not finite.")
+    ] = False,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Open the debugger on the worst micro-batch.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the batch here, for torch.load.")] = None,
+    nproc: Nproc = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Take a run's step again, and show which samples and layers made it what it was."""
+    from samestep.cli.replay import Wishes, replay
+    from samestep.runs.saved_run import SavedRun
+
+    wishes = Wishes(step, exact, phase, detect_anomaly, pdb, out)
+    sys.exit(replay(SavedRun(run), overrides or [], wishes, nproc, overwrite))
 
 
 @app.command()

@@ -36,6 +36,7 @@ class Arguments:
     accept_changes: bool = False
     reset_optimizer: bool = False
     started: float = 0.0
+    smoke: bool = False
 
 
 def read_command(draft: Draft) -> Config:
@@ -44,13 +45,17 @@ def read_command(draft: Draft) -> Config:
 
 
 def train(arguments: Arguments) -> int:
-    if not arguments.source or not arguments.out:
+    return read_arguments(arguments).start()
+
+
+def read_arguments(arguments: Arguments) -> "TrainCommand":
+    if not arguments.source or not (arguments.out or arguments.smoke):
         missing = "--out DIR" if arguments.source else "SOURCE"
         raise InputError(f"{missing} is missing. The command is: samestep train SOURCE [key=value ...] --out DIR")
     draft = read_source(arguments.source, arguments.overrides)
     if str(serving := draft.values.get("serving")).endswith(".py") and not Path(str(serving)).is_file():
         raise draft.locate(InputError(f"there is no file {serving}.", key="serving"))
-    return TrainCommand(draft, read_command(draft), arguments).start()
+    return TrainCommand(draft, read_command(draft), arguments)
 
 
 def launched_rank_info(nproc: int | None, max_restarts: int = 0) -> RankInfo:
@@ -121,17 +126,18 @@ class TrainCommand:
     def run_rank(self, rank_info: RankInfo) -> int:
         from samestep.launch.rank import run_rank  # the first import of PyTorch
 
-        return run_rank(
-            self._build_and_perform, rank_info, self.config.device, self.config.timeout.seconds, self._explain
-        )
+        return run_rank(self.work, rank_info, self.config.device, self.config.timeout.seconds, self._explain)
 
-    def _build_and_perform(self, world: "World") -> int:
+    def work(self, world: "World") -> int:
+        return self.perform(self.build_spec(world), world)
+
+    def build_spec(self, world: "World") -> "RunSpec":
         from samestep.cli.job import build_job
         from samestep.data.assignment import Split
         from samestep.engine.run import RunSpec
 
         built, given = build_job(self.draft, self.config, world), self.arguments
-        spec = RunSpec(
+        return RunSpec(
             job=built.job,
             config=self.config.model_copy(update={"options": built.options}),
             out=self.out,
@@ -143,7 +149,6 @@ class TrainCommand:
             on_every_host=self.on_every_host,
             build_as_format_1=built.build_as_format_1,
         )
-        return self.perform(spec, world)
 
     def _explain(self, error: Exception) -> str:
         text = describe(self.draft.locate(error))

@@ -12,6 +12,7 @@ _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
     "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
     "sharding", "sharding_units", "activation_checkpointing", "cache", "profile", "detect_anomaly", "serving",
+    "eval.at_start",
 )  # fmt: skip
 
 
@@ -55,7 +56,7 @@ def compare_settings(old: dict[str, Any], new: dict[str, Any], harmless_options:
     harmless = [*_HARMLESS, *(f"options.{name}" for name in harmless_options)]
     schedules = [section.get("schedule", {}) for section in (new, *new.get("phases", {}).values())]
     if any(schedule.get("name") == "plateau" for schedule in schedules):  # the evaluations then set the rate
-        harmless = [key for key in harmless if key not in ("eval.every", "eval.batch_size", "eval.max_batches")]
+        harmless = [key for key in harmless if key not in ("eval.every", "eval.batch_size")]
     return [Change(key, a, b, _alters_steps(key, a, b, new, harmless)) for key, a, b in differences(old, new)]
 
 

@@ -56,6 +56,10 @@ class EvalSettings(Settings):
     """`min` or `max`. By default as a torchmetrics metric declares it, or as its name suggests, or else `max`."""
     batch_size: PositiveCount | None = None
     """By default, `micro_batch_size`."""
+    max_batches: PositiveCount | None = None
+    """Take only so many, spread evenly over each validation set, or a stream's first. The line then has `partial`."""
+    at_start: bool = False
+    """Also before the first step. That one is only logged: it is never the best, and does not count for `patience`."""
     weights: Literal["live", "ema"] = "live"
     """`ema` evaluates the average."""
     patience: PositiveCount | None = None
@@ -104,6 +108,8 @@ class Config(Settings):
     """The job's `sort_key` orders this many batches together, such as `50 steps`. By default, each by itself."""
     lanes: PositiveCount | None = None
     """Into how many parts a stream that can split itself is split. By default one for each micro-batch, up to 64."""
+    overfit: PositiveCount | None = None
+    """Train on the run's first so many samples, over and over. Its length and its intervals stay as they are."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """`bf16` and `fp16` use autocast; `fp16` also scales the loss."""
     bitwise: bool = False

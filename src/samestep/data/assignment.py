@@ -18,7 +18,7 @@ from samestep.data.blocks import Blocks, BlockShuffled
 from samestep.data.indexed import IndexedData, blocks_of, sequence_of
 from samestep.data.mixture import Mixture
 from samestep.data.order import DataOrder
-from samestep.data.sequences import Arrangement, Weighted
+from samestep.data.sequences import Arrangement, Repeating, Weighted
 from samestep.errors import InputError
 from samestep.pace import Pace, Place
 from samestep.parallel import tree
@@ -47,9 +47,11 @@ class EvaluationShare:
     """The number of the batch that starts this host's data."""
     batch_size: int
     length: int
+    stride: Fraction = Fraction(1)
+    """From one batch to the next, if some are left out."""
 
     def indices(self, number: int) -> list[int]:
-        start = (number - self.first) * self.batch_size
+        start = int((number - self.first) * self.stride) * self.batch_size
         return list(range(start, min(start + self.batch_size, self.length)))
 
 
@@ -134,11 +136,14 @@ class DataAssignment:
         )
         return length
 
-    def training_order(self, sizes: list[int], pace: Pace, arrangement: Arrangement) -> DataOrder:
+    def training_order(
+        self, sizes: list[int], pace: Pace, arrangement: Arrangement, overfit: int | None = None
+    ) -> DataOrder:
         host, data = self._place(self._split.train)[0], self._job.train
         if self._split.train:  # a host has all of its share at hand, so one lane will do
             arrangement = replace(arrangement, seed=derive(arrangement.seed, "host", host)[0], lanes=np.zeros(1, int))
         sequence = sequence_of(data, arrangement) if self._weights is None else self._weighted(arrangement)
+        sequence = sequence if overfit is None else Repeating(sequence, overfit)
         others: Any = {"pace": pace, "sequence": sequence, "lanes": arrangement.lanes, "sort_key": self._job.sort_key}
         if self._split.train:
             return _HostOrder(len(data), sizes, self._host_positions(len(sizes))[host], arrangement.seed, **others)
@@ -152,13 +157,18 @@ class DataAssignment:
             sequence.draw_by(BlockShuffled(slots, arrangement.lanes, arrangement.seed))
         return sequence
 
-    def evaluation_share(self, name: str, batch_size: int, *, trial: bool) -> EvaluationShare:
+    def evaluation_share(
+        self, name: str, batch_size: int, *, trial: bool, most: int | None = None, spreads: bool = True
+    ) -> EvaluationShare:
+        """With `most`, only so many batches: the first, unless it `spreads` them over the data."""
         host, rank, readers = self._place(self._split.val)
-        counts = [1 if trial else -(-lengths[name] // batch_size) for lengths in self._val_lengths]
+        whole = [-(-lengths[name] // batch_size) for lengths in self._val_lengths]
+        counts = [1 if trial else min(count, -(-(most or sum(whole)) * count // sum(whole))) for count in whole]
+        stride = Fraction(whole[host], counts[host]) if spreads and counts[host] else Fraction(1)
         first, own = sum(counts[:host]), tree.share(counts[host], rank, readers)
         numbers = range(first + own.start, first + own.stop)
         turns = -(-max(counts) // readers)
-        return EvaluationShare(sum(counts), turns, numbers, first, batch_size, self._val_lengths[host][name])
+        return EvaluationShare(sum(counts), turns, numbers, first, batch_size, self._val_lengths[host][name], stride)
 
 
 def _checked_weights(job: Job, length: int) -> NDArray[np.float64] | None:

@@ -109,3 +109,19 @@ class Weighted(Sequence):
 
     def replacement(self, index: int, draw: int) -> int:
         return int(self._at_shares(draw / 2**64))
+
+
+class Repeating(Sequence):
+    """The first samples of another, over and over."""
+
+    has_epochs = False
+
+    def __init__(self, inner: Sequence, count: int) -> None:
+        super().__init__(count)
+        self._samples = inner.at(np.arange(count))
+
+    def at(self, places: Ints) -> Ints:
+        return self._samples[places % self.length]
+
+    def replacement(self, index: int, draw: int) -> int:
+        return int(self._samples[draw % self.length])

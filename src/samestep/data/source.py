@@ -158,13 +158,21 @@ class ValidationSource:
     options: LoaderOptions
     step: Callable[[], int] = int
     """The steps done, for `current_step`."""
+    most_batches: int | None = None
 
     @staticmethod
     def label(name: str) -> str:
         return f"validation '{name}'" if name else "validation"
 
     def share(self, name: str, *, trial: bool) -> EvaluationShare:
-        return self.assignment.evaluation_share(name, self.batch_size, trial=trial)
+        spreads = not getattr(self.datasets[name], "_samestep_reads_through", False)
+        return self.assignment.evaluation_share(
+            name, self.batch_size, trial=trial, most=self.most_batches, spreads=spreads
+        )
+
+    def num_batches(self, name: str) -> int:
+        """Of the whole set."""
+        return self.assignment.evaluation_share(name, self.batch_size, trial=False).batches
 
     def load(self, name: str, share: EvaluationShare) -> Generator[Loaded, None, None]:
         options = self.options

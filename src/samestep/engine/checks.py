@@ -134,6 +134,8 @@ def announce(
         *(size.epochs_in(size.total_steps), config.batch_size, micro_batches, config.micro_batch_sizes[0]),
         *(processes, "CPU" if device.type == "cpu" else "GPU", resources["threads"], resources["workers"]),
     )
+    if config.overfit:
+        logger.warning("With `overfit`, only the first %d samples are trained on, over and over.", config.overfit)
     if validation_sets(job):
         direction = "lowest" if config.eval.lower_is_better else "highest"
         condition = "" if config.eval.needs_monitor else ", if the evaluation gives one; eval.monitor chooses another"

@@ -68,7 +68,12 @@ def open_data(
         job = _prepared(job, spec, options, world)
     assignment = DataAssignment(job, world, spec.split, known_length)
     validation = ValidationSource(
-        validation_sets(job), assignment, config.eval.batch_size or 1, options, lambda: job.task.step
+        validation_sets(job),
+        assignment,
+        config.eval.batch_size or 1,
+        options,
+        lambda: job.task.step,
+        config.eval.max_batches,
     )
     sizes, step = config.micro_batch_sizes, stored["progress"]["step"] if stored else 0
     if job.train is None:
@@ -83,6 +88,8 @@ def open_data(
     batches: BatchSource
     with world.together():
         length = assignment.epoch_length(sizes) if assignment.train_length else None
+        if config.overfit and length and config.overfit > length:
+            raise InputError(f"the training set has only {length} samples.", "overfit")
         pace = _pace(config, length, own, step)
     if is_stream(job.train):
         with world.watchdog.excusing("trying the stream"):
@@ -96,7 +103,7 @@ def open_data(
         shuffle, taken = config.shuffle or ShuffleSettings(), pace.place(step).seen
         with world.together():
             arrangement = Arrangement(config.seed, shuffle, lanes, taken, own.setdefault("sequence", {}))
-            order = assignment.training_order(sizes, pace, arrangement)
+            order = assignment.training_order(sizes, pace, arrangement, config.overfit)
         batches = IndexedSource(job.train, assignment.train_length or 0, order, len(sizes), options, world)
     total_steps = config.steps or pace.step_at(config.epochs or 1)
     size = RunSize(config.batch_size, pace.length // config.batch_size or 1, total_steps)
@@ -126,6 +133,8 @@ def _check_settings(job: Job, config: Config, is_split: bool) -> None:
     """None of these may be accepted and then have no effect."""
     if job.train is None:
         return
+    if config.overfit and (is_stream(job.train) or is_split):
+        raise InputError("it needs a map-style training set, of which every host sees all. Remove it.", "overfit")
     shuffle = config.shuffle or ShuffleSettings()
     if config.sort_window and job.sort_key is None:
         raise InputError("it needs something to sort by. Give the job a sort_key, or remove this.", "sort_window")

@@ -35,6 +35,7 @@ def load_imported_average(average: nn.Module | None, imported: ImportedState | N
 def load_imported(state: TrainState, imported: ImportedState, batch_size: int, parallelism: Parallelism) -> None:
     progress = state.progress
     progress.step = progress.logged_step = imported.step
+    state.decisions["first_step"] = imported.step
     progress.has_updated = imported.step > 0
     progress.samples_seen = imported.step * batch_size if imported.samples_seen is None else imported.samples_seen
     for phase, optimizer in state.optimizers.items():

@@ -19,6 +19,7 @@ from samestep.engine.run import Run
 from samestep.engine.skips import SkippedSamples, SkippedUpdates
 from samestep.engine.state import TrainState
 from samestep.engine.step import train_step
+from samestep.engine.trouble import Trouble
 from samestep.errors import InputError, RunError
 from samestep.logs import machine
 from samestep.logs.console import Display, Position, format_number
@@ -26,6 +27,7 @@ from samestep.logs.media import MediaBuffer, first_of_each
 from samestep.logs.profiling import Profiler
 from samestep.logs.run_log import RunLog
 from samestep.logs.throughput import Throughput
+from samestep.parallel import replicas
 from samestep.parallel.world import raised_everywhere, with_marks_of
 from samestep.randomness import CallersGenerators
 from samestep.stopwatch import PAUSED
@@ -48,13 +50,17 @@ class Loop:
         self._media = media = MediaBuffer()
         deadline = started + config.time_limit.seconds if config.time_limit else None
         self._flags = StepFlags(world, deadline, self._intervals.timers, lambda: bool(media or run.batches.bad_samples))
-        self._skipped_updates = SkippedUpdates(progress, world, log.event)
+        self._trouble = Trouble(config.checkpoint, log.folder if checkpointer.is_writer else None, progress.logged_step)
+        checkpointer.spare(self._trouble.sparing)
+        self._skipped_updates = SkippedUpdates(progress, world, log.event, log.folder.label, self._trouble.note_skip)
         self._skipped_samples = SkippedSamples(progress, world, log.event, config.max_bad_share)
         self._metrics = TrainMetrics([phase.name for phase in state.phases], progress, world, self._skipped_updates)
         self._throughput = Throughput(run.size, config.log.axis, run.stopwatch, progress.step)
         self._profiler = Profiler(config.profile, log.folder, run.stopwatch, world.device, world.is_first)
         self._profiler.warn_if_out_of_reach(progress.step, run.size.total_steps)
         self._rounding = RoundingCheck(state.task, config.schedule.warmup.steps(run.size), run.size.total_steps)
+        if config.checkpoint.compare_replicas:
+            replicas.say_if_sharded(state.task)
         self._next_speed_event = 0.0
         self._owes_save = self._keeps_next_save = False
         self._test_values: dict[str, Any] = {}
@@ -80,7 +86,9 @@ class Loop:
                 step, took_step = state.step, state.step > self.first_step
                 if took_step and (intervals.is_due("log", step, flags) or self._is_over()):
                     self._log_train_line()
-                if intervals.evaluates_at(step):  # also on resuming, if a stop had cut it short
+                if (
+                    intervals.evaluates_at(step) or self._awaits_baseline()
+                ):  # also on resuming, if a stop had cut it short
                     self._evaluate()
                 self._keeps_next_save |= took_step and intervals.is_due("keep", step, flags)
                 if self._is_over() or flags.stop_reason or (stop_at is not None and step >= stop_at):
@@ -175,6 +183,14 @@ class Loop:
     def _awaits_evaluation(self) -> bool:
         return bool(self._run.evaluator.source.datasets) and self._progress.evaluated_step < self._progress.step
 
+    def _awaits_baseline(self) -> bool:
+        first, step = self._state.decisions.get("first_step", 0), self._progress.step
+        return (
+            self._run.config.eval.at_start
+            and step == first
+            and not (self._is_over() or self._intervals.evaluates_at(step))
+        )
+
     def _position(self, loss: float | None) -> Position:
         return self._throughput.position(self._progress.step, self._progress.samples_seen, loss)
 
@@ -191,6 +207,7 @@ class Loop:
     def _log_train_line(self) -> None:
         values = self._metrics.take_values() | self._run.batches.logged_values(self._progress.step)
         self._log.metrics("train", self._progress.step, self._progress.samples_seen, values)
+        self._trouble.note_line(self._progress.step, values)
         self._display.train_line(self._position(values["loss"]), values, is_last=self._is_over())
         if time.monotonic() >= self._next_speed_event:
             self._log_speed(is_last=False)
@@ -216,8 +233,11 @@ class Loop:
         with self._stopwatch.timing("evaluation"):
             if (evaluation := self._run_evaluation()) is None:
                 return
-        is_best = progress.note_evaluation(evaluation.values, settings)
-        self._follow_plateaus(evaluation.values.get(settings.monitored))
+        if self._awaits_baseline():  # it must not alter the run's course
+            is_best, progress.evaluated_step, progress.last_val = False, progress.step, evaluation.values
+        else:
+            is_best = progress.note_evaluation(evaluation.values, settings)
+            self._follow_plateaus(evaluation.values.get(settings.monitored))
         self._log.metrics("val", progress.step, progress.samples_seen, evaluation.values)
         self._log.media(evaluation.media, "val", progress.step)
         if is_best:
@@ -284,6 +304,8 @@ class Loop:
             unlogged_sums = self._metrics.all_unlogged_sums()
             if in_background and self._skipped_updates.is_recent:
                 return  # these weights may be what is wrong, and must not push the good checkpoints out
+            if run.config.checkpoint.compare_replicas:
+                replicas.check_replicas(self._state.task, self._world, self._progress.step)
             self._check_loadable()
             about = run.description | {
                 "events_offset": self._log.events_offset(),

@@ -12,6 +12,7 @@ from samestep.engine.buffers import Buffers
 from samestep.engine.closure import ClosureStepper
 from samestep.engine.gradients import GradientSum, choose_gradient_sum
 from samestep.engine.losses import Losses
+from samestep.engine.norm_groups import norm_groups
 from samestep.engine.optimizers import (
     build_optimizer,
     optimizer_settings,
@@ -26,7 +27,7 @@ from samestep.errors import InputError, suggest
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.schedules import Plateau, Rates, rates_from_function, rates_from_settings
 from samestep.parallel.parallelism import Parallelism
-from samestep.patterns import check_patterns, matches
+from samestep.patterns import check_patterns
 from samestep.task import Job, Phase, Task, has_hook, is_active
 from samestep.units import RunSize
 
@@ -85,7 +86,8 @@ def checked_phases(job: Job, config: Config) -> list[Phase]:
             raise InputError(f"Two phases are called '{phase.name}'. Give each its own name.")
         if not own.issuperset(phase.module.parameters()):
             raise InputError(f"The module of phase '{phase.name}' is no part of the task, so it would not be saved.")
-    watched = [pattern for patterns in config.log.grad_norms.values() for pattern in patterns]
+    groups = {} if config.log.grad_norms == "auto" else config.log.grad_norms
+    watched = [pattern for patterns in groups.values() for pattern in patterns]
     check_patterns(parameter_names(task), watched, "log.grad_norms", "parameter")
     for name in config.phases:
         if name not in names:
@@ -144,10 +146,9 @@ def _build_phase(
     world, fp16, has_after_update = parallelism.world, config.precision == "fp16", has_hook(task, "after_update")
     dtype = torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
     scale = GradientScale(phase.name, config.batch_size, dtype, world.device, is_cpu=world.is_cpu, fp16=fp16)
-    named = list(task.named_parameters(remove_duplicate=False))
     groups = {
-        f"grad_norm/{group}": {parallelism.local_shard(p) for name, p in named if matches(name, patterns)}
-        for group, patterns in config.log.grad_norms.items()
+        f"grad_norm/{name}": set(map(parallelism.local_shard, members))
+        for name, members in norm_groups(task, parameters, config.log.grad_norms).items()
     }
     clip_norm = optimizer.settings.clip_norm if optimizer else None
     has_16_bit = any(parameter.element_size() < 4 for parameter in parameters)

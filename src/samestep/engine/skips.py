@@ -9,6 +9,7 @@ from samestep.data.reading import BadSample
 from samestep.engine.progress import Progress
 from samestep.engine.update import UpdateResult
 from samestep.errors import RunError, abridge
+from samestep.logs.spikes import replay_command
 from samestep.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,15 @@ class _Warnings:
 
 
 class SkippedUpdates:
-    def __init__(self, progress: Progress, world: World, log_event: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        progress: Progress,
+        world: World,
+        log_event: Callable[..., None],
+        run_name: str = "RUN",
+        on_skip: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        self._run_name, self._on_skip = run_name, on_skip
         self._progress, self._world, self._log_event = progress, world, log_event
         self._warnings = _Warnings("skipped updates")
         self._last_step = progress.step
@@ -68,7 +77,9 @@ class SkippedUpdates:
         reason = f"non-finite {what}"
         self._log_event("skipped_step", result.step + 1, phase=result.phase, reason=reason, samples=samples)
         text = f"step {result.step + 1}, phase '{result.phase}': {reason} among samples {abridge(samples, 8)}"
-        self._warnings.warn(f"Skipped the update of {text}.")
+        command = replay_command(self._run_name, result.step + 1)
+        self._warnings.warn(f"Skipped the update of {text}. To look into it: {command}")
+        self._on_skip(result.step + 1)
         if in_a_row >= _MOST_SKIPS_IN_A_ROW:
             with self._world.together():
                 raise RunError(

@@ -339,7 +339,9 @@ def _resume(
         stored.state["progress"], keeps=lambda position: position in positions or (position >= count and world.is_first)
     )
     state.load_phases(stored.state)
-    if changed & {"eval.monitor", "eval.mode", "eval.weights"} or any(key.startswith("validation ") for key in changed):
+    if changed & {"eval.monitor", "eval.mode", "eval.weights", "eval.max_batches"} or any(
+        key.startswith("validation ") for key in changed
+    ):
         state.progress.forget_best()
         for plateau in (phase.plateau for phase in state.phases if phase.plateau):
             plateau.forget_best()

@@ -54,7 +54,7 @@ def show_messages(on_this_process: bool) -> None:
 def format_number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "nan"
-    return str(value) if isinstance(value, int) else f"{value:.5g}"
+    return str(value).lower() if isinstance(value, int) else f"{value:.5g}"
 
 
 def format_duration(seconds: float) -> str:
@@ -119,13 +119,13 @@ class Display:
                     refresh=True,
                 )
 
-    def train_line(self, position: Position, values: Mapping[str, Any], *, is_last: bool) -> None:
+    def train_line(self, position: Position, values: Mapping[str, Any], *, is_last: bool, title: str = "train") -> None:
         now = time.monotonic()
         if self._bar is None and (is_last or now - self._last_line >= _PLAIN_LINE_SECONDS):
             self._last_line = now
             pairs = "  ".join(f"{name}={format_number(value)}" for name, value in values.items())
             self._logger.info(
-                "train %s %d/%d  %s  %s", position.unit, position.done, position.total, pairs, position.speed()
+                "%s %s %d/%d  %s  %s", title, position.unit, position.done, position.total, pairs, position.speed()
             )
 
     def evaluation(

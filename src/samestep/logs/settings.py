@@ -36,8 +36,9 @@ class LogSettings(Settings):
     """A train line holds the weighted means since the one before."""
     axis: Literal["steps", "samples"] = "steps"
     """With `samples`, progress is shown in samples and each line has `samples_seen`."""
-    grad_norms: dict[str, Patterns] = {}
-    """Names, each with patterns for parameters whose gradient norm is logged as `grad_norm/NAME`."""
+    grad_norms: dict[str, Patterns] | Literal["auto"] = {}
+    """Names, each with patterns for parameters whose gradient norm is logged as `grad_norm/NAME`. `auto` takes the
+    task's modules, as far down as gives at most 32."""
     tensorboard: Annotated[TensorBoardSettings | None, BeforeValidator(switched)] = None
     """`true` or these keys also log to TensorBoard."""
     wandb: Annotated[WandbSettings | None, BeforeValidator(switched)] = None

@@ -14,13 +14,16 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 
-from samestep.errors import BAD_INPUT, FAILED, abridge
+from samestep.errors import BAD_INPUT, FAILED, RunError, abridge
 from samestep.fileio.streams import write_error
 from samestep.processes import RankInfo
+
+if TYPE_CHECKING:
+    from samestep.parallel.debugger import Debugger
 
 T = TypeVar("T")
 
@@ -101,10 +104,28 @@ class Watchdog:
         self._threads: list[threading.Thread] = []
         self._done = threading.Event()
         self._watched_thread = 0
+        self._pid = os.getpid()
 
     def beat(self, doing: str, step: int = -1) -> None:
         self._doing = (doing, step)
         self._progress += 1
+
+    @property
+    def doing(self) -> str:
+        return self._doing[0]
+
+    def debugger(self) -> "Debugger":
+        from samestep.parallel.debugger import Debugger
+
+        return Debugger(self._rank_info, self._store, self.excusing)
+
+    def _breakpoint(self, *, header: str | None = None) -> None:
+        if os.getpid() != self._pid:
+            raise RunError("breakpoint() was called in a loader worker, which has no terminal. Set workers=0.")
+        debugger = self.debugger()
+        if header is not None:
+            debugger.message(header)
+        debugger.set_trace(sys._getframe(1))
 
     def start_waiting(self) -> None:
         self._waiting = True
@@ -135,12 +156,16 @@ class Watchdog:
             self._threads = [threading.Thread(target=job, args=(self._done,), daemon=True) for job in jobs]
             for thread in self._threads:
                 thread.start()
+            if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+                sys.breakpointhook = self._breakpoint
         try:
             yield
         finally:
             self._watchers -= 1
             self.excused = True  # another trainer may still be open, with its caller in control
             if self._watchers == 0:
+                if sys.breakpointhook == self._breakpoint:
+                    sys.breakpointhook = sys.__breakpointhook__
                 self._done.set()
                 for thread in self._threads:
                     thread.join(1.0)

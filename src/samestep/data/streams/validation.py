@@ -16,6 +16,7 @@ class ReadThrough(IndexedData):
     """Map-style over a stream. Going forward reads all that lies between, and going back begins again."""
 
     _samestep_most_workers = 1
+    _samestep_reads_through = True
 
     def __init__(self, stream: Any, seed: int = 0) -> None:
         self._stream, self._seed = stream, seed

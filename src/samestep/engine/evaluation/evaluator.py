@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -74,6 +75,7 @@ class Evaluator:
         self._buffers, self._average, self._seed, self._autocast = buffers, average, seed, autocast
         self._tuning, self._evaluation_weights = tuning, evaluation_weights
         self._filler: Loaded | None = None
+        self.latest_batch_seconds = 0.0
 
     def on(self, source: ValidationSource, weights: Callable[[], Any] | None) -> "Evaluator":
         """For other data, and perhaps with the `weights` that a context puts in place of the chosen ones."""
@@ -106,6 +108,8 @@ class Evaluator:
                         return None
                     evaluation.lengths[self.source.label(name)] = self.source.assignment.val_length(name)
                     self._summarize(name, tally, evaluation, trial)
+        if any(self.source.share(n, trial=False).batches < self.source.num_batches(n) for n in self.source.datasets):
+            evaluation.values["partial"] = True
         evaluation.media = world.fold(media.take(), first_of_each)
         evaluation.values, evaluation.is_summarized = world.broadcast((evaluation.values, evaluation.is_summarized))
         return evaluation
@@ -174,6 +178,7 @@ class Evaluator:
             return _Tally(bad_samples=loaded.bad)
         samples, batch = len(loaded.indices), to_device(loaded.batch, self._world.device)
         self._seed("eval", name, number)
+        started = time.perf_counter()
         with self._autocast():
             returned = self._parallelism.wrap(self._task, self._task.evaluate)(batch)
         self._buffers.restore()
@@ -187,6 +192,7 @@ class Evaluator:
             key: self._metrics.refer_to(key, value) if is_metric(value) else totals.make_total(key, value, samples)
             for key, value in returned.items()
         }
+        self.latest_batch_seconds = time.perf_counter() - started
         return _Tally(samples, results, self._metrics.take_states(), loaded.bad)
 
     def _summarize(self, name: str, tally: _Tally, evaluation: Evaluation, trial: bool) -> None:

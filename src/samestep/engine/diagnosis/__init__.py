@@ -1,0 +1,1 @@
+"""Looking into one update: which micro-batch, which sample and which layer made it what it was."""
