@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models import resnet18
 
 from samestep.parallel.exchange import Exchange
+from samestep.parallel.tree import Shares
 from samestep.recipes.climate.network import DeepCam
 
 # Assumed, for each GPU: NVLink inside a host of eight, and one 400 Gbit/s port between hosts.
@@ -41,13 +42,11 @@ def one_step(like: list[torch.Tensor], ranks: int, bitwise: bool) -> tuple[Count
         device=torch.device("meta"),
         is_cpu=False,
         all_reduce_later=lambda tensor: note("all-reduce", tensor, lambda: None),
-        all_to_all=lambda tensor, rows_from: note(
-            "all-to-all", tensor, tensor.new_empty(sum(rows_from), tensor.shape[1])
-        ),
-        all_gather=lambda rows, own: note("all-gather", rows),
+        all_to_all_later=lambda rows, tensor, rows_from: note("all-to-all", tensor, lambda: None),
+        all_gather_later=lambda rows, own: note("all-gather", rows, lambda: None),
         add_counts=lambda counts: counts,
     )
-    exchange = Exchange(world, like, ranks, bitwise, 10, len(like))
+    exchange = Exchange(world, like, Shares(ranks, ranks), bitwise, 10, len(like))
     with Kernels() as kernels:
         exchange.sum([like], [0] * 10)
     return calls, sizes, kernels.count

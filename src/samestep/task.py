@@ -94,9 +94,10 @@ def _check_functions(owner: "Phase | Job", title: str) -> None:
     examples = {
         "optimizer": "lambda module: torch.optim.AdamW(module.parameters())",
         "schedule": "lambda step, total_steps: 1 - step / total_steps",
+        "fill": "lambda module: ...",
     }
     for name, example in examples.items():
-        if (given := getattr(owner, name)) is not None and (not callable(given) or isinstance(given, type)):
+        if (given := getattr(owner, name, None)) is not None and (not callable(given) or isinstance(given, type)):
             found = f"the class {given.__name__}" if isinstance(given, type) else f"a {type(given).__name__}"
             raise InputError(f"{title} takes a function as its {name}, such as `{example}`, not {found}.")
 
@@ -343,6 +344,8 @@ class Job:
     """A data set, or a dict of several, that is scored once, at the end, with the best weights."""
     monitor_in_place_of: Mapping[str, str] = field(default_factory=dict)
     """Internal. For an `eval.monitor` that a preset names and this job does not give, the value to take."""
+    fill: Callable[[nn.Module], object] | None = None
+    """For a task that was built on the meta device. It is called with each module, after that has reset itself."""
     import_state: Callable[[int], ImportedState | None] | None = None
     """Internal. Given the steps in an epoch, it says where a new run is to begin."""
 

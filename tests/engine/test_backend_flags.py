@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 
+from samestep.config.schema import Config
 from samestep.engine.backend_flags import BackendFlags
 
 
@@ -30,17 +31,20 @@ def _the_caller_has_flags_of_its_own(monkeypatch):
 def test_flags_hold_inside_and_are_put_back_even_after_an_error(device):
     before = current()
     for threads, bitwise, tf32 in itertools.product([1, 3], [False, True], [None, False, True]):
-        with pytest.raises(ZeroDivisionError), BackendFlags(threads, bitwise, tf32, torch.device(device)).applied():
+        with (
+            pytest.raises(ZeroDivisionError),
+            BackendFlags(Config(bitwise=bitwise, tf32=tf32), threads, torch.device(device)).applied(),
+        ):
             inside = current()
             raise ZeroDivisionError
         assert (inside["threads"], inside["deterministic"]) == (threads, bitwise)
         assert inside["tf32"] == (before["tf32"] if tf32 is None else (tf32, tf32))
-        assert inside["benchmark"] == (not bitwise or device == "cpu")
+        assert inside["benchmark"] == (not bitwise)
         assert current() == before
 
 
 def test_a_change_that_the_caller_makes_between_steps_is_kept_for_it():
-    flags, before = BackendFlags(2, True, None, torch.device("cuda")), current()
+    flags, before = BackendFlags(Config(bitwise=True), 2, torch.device("cuda")), current()
     with flags.applied():
         inside = current()
         flags.unset()
@@ -54,5 +58,5 @@ def test_a_change_that_the_caller_makes_between_steps_is_kept_for_it():
 @pytest.mark.parametrize("own", [None, ":16:8"])
 def test_cublas_gets_a_fixed_workspace_unless_the_user_chose_one(own):
     os.environ.update({"CUBLAS_WORKSPACE_CONFIG": own} if own else {})
-    with BackendFlags(1, True, None, torch.device("cuda")).applied():
+    with BackendFlags(Config(bitwise=True), 1, torch.device("cuda")).applied():
         assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == (own or ":4096:8")

@@ -72,3 +72,22 @@ def test_gradients_that_are_sent_during_backward_have_the_values_of_the_cpu(new_
     config |= {"steps": 4, "batch_size": 8, "micro_batch_size": 2}
     assert_close(new_run(config, device="cuda").train(nproc=2), unbroken(config, device="cpu"), TOLERANCE)
     assert int((tmp_path / "sent-early-1").read_text()) > 4
+
+
+@needs_gpus(3)
+def test_full_sharding_has_the_bits_of_one_gpu(new_run, unbroken):
+    config = steady_config("Weighted", bitwise=True, device="cuda", micro_batch_size=2)
+    config["options"]["double"] = False
+    assert_same_bits(new_run(config, sharding="full", sharding_units=["net.0"]).train(nproc=3), unbroken(config))
+
+
+@needs_gpus(2)
+def test_a_task_on_the_meta_device_is_never_whole_on_a_gpu(new_run, unbroken):
+    options = {"width": 725, "depth": 12, "frozen": 11}
+    config = {"recipe": f"{TASKS / 'on_meta.py'}:build", "options": options, "steps": 2, "batch_size": 8}
+    config |= {"micro_batch_size": 4, "workers": 0, "precision": "bf16", "optimizer": {"name": "sgd", "lr": 0.01}}
+    run = new_run(config, device="cuda", sharding="full").train("--stop-at", 1, nproc=2, status=75).train(nproc=2)
+    whole = unbroken(config, device="cuda")
+    assert_close(run, whole, 1e-6)  # gathered in bfloat16, the matrices are what autocast would have made of them
+    peaks = [own.events("speed")[-1]["peak_device_memory_mb"] for own in (run, whole)]
+    assert peaks[0] < peaks[1] - 0.2 * (run.out / "model.safetensors").stat().st_size / 1e6

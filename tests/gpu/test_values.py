@@ -188,3 +188,55 @@ def test_the_classification_recipe_has_the_values_of_the_cpu(tmp_path):
         torch.manual_seed(0)
         runs.append(fit(build(data=tmp_path / "data", **options), config, tmp_path / device, device=device))
     assert_close(*runs, 1e-3)  # float32
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_tf32_works_beside_the_newer_flags(tf32, tmp_path, monkeypatch):
+    def flags():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    job, seen = steady.build(), set()
+    job.task.net.register_forward_hook(lambda *_: seen.add(flags()))
+    fit(job, ONE_PASS, tmp_path, tf32=tf32, steps=1)
+    assert seen == {("tf32" if tf32 else "ieee",) * 2} and flags() == ("tf32", "ieee")
+
+
+@pytest.mark.parametrize("bitwise", [False, True])
+def test_cudnn_benchmarks_unless_bitwise(bitwise, tmp_path):
+    job, seen = steady.build(), set()
+    job.task.net.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.benchmark))
+    fit(job, ONE_PASS, tmp_path, cudnn_benchmark=True, bitwise=bitwise, steps=1)
+    assert seen == {not bitwise} and not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize("use", [lambda task, total: total * task.net[1].bias, lambda task, total: total.numpy()])
+def test_summarize_may_mix_its_totals_with_the_task_or_with_numpy(use, tmp_path):
+    class Mixing(steady.Scored):
+        def summarize(self, totals):
+            return {"loss": float(use(self, totals.pop("signs")).sum())}
+
+    jobs = (samestep.Job(Mixing().double(), steady.points(50), steady.points(13)) for _ in range(2))
+    assert_close(*(fit(next(jobs), STEADY, tmp_path / kind, device=kind) for kind in ("cuda", "cpu")), TOLERANCE)
+
+
+def test_micro_batches_go_to_the_gpu_one_at_a_time(tmp_path):
+    class Watching(steady.Regression):
+        def loss(self, batch):
+            held.append(torch.cuda.memory_allocated() - before)
+            return self.net(batch[:, :5]).square().mean()
+
+    gc.collect()
+    held, data = [], list(torch.ones(16, 1 << 20))
+    fit(samestep.Job(steady.Regression(), steady.points(50, torch.float32)), ONE_PASS, tmp_path / "warm", steps=1)
+    before = torch.cuda.memory_allocated()
+    fit(samestep.Job(Watching(), data), ONE_PASS, tmp_path / "run", batch_size=16, micro_batch_size=2, steps=2)
+    assert len(held) == 16 and max(held) < 3 * 2 * data[0].nbytes
+
+
+def test_auto_gives_a_gpu_its_whole_share_in_half_precision(tmp_path):
+    job = samestep.Job(steady.Regression(), steady.points(100, torch.float32))
+    run = fit(job, ONE_PASS, tmp_path, steps=1, batch_size=100, micro_batch_size="auto", precision="auto")
+    stored = (run.out / "config.yaml").read_text()
+    assert "micro_batch_size: 100" in stored and "precision: bf16" in stored

@@ -50,6 +50,38 @@ def test_a_sharded_optimizer_keeps_the_same_bits(new_run, unbroken):
     assert_same_bits(new_run(NOISY, bitwise=True, sharding="optimizer").train(nproc=3), unbroken(NOISY, bitwise=True))
 
 
+# No shard ends where a vector of the CPU does.
+SINGLE = {**BLOCKS, "bitwise": True, "options": {"double": False, "width": 37}}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "nproc", "group"),
+    [("adamw", 2, None), ("adamw", 3, None), ("sgd", 3, None), ("lamb", 2, None), ("adamw", 4, 2)],
+)
+def test_full_sharding_has_the_bits_of_one_unsharded_process(optimizer, nproc, group, new_run, unbroken):
+    settings = {**BLOCKS["optimizer"], "name": optimizer, "weight_decay": 0.1}
+    settings |= {"momentum": 0.9} if optimizer == "sgd" else {}
+    reference = unbroken(SINGLE, optimizer=settings)
+    assert min(line["grad_norm"] for line in reference.metrics("train")) > settings["clip_norm"]
+    run = new_run(SINGLE, optimizer=settings, sharding="full", sharding_group=group)
+    assert "depend on the process count" not in run.start(nproc=nproc).expect(0).output
+    assert_same_bits(run, reference)
+
+
+def test_phases_and_a_resume_keep_the_bits_under_full_sharding(new_run, unbroken):
+    run = new_run(GAN, bitwise=True, sharding="full", sharding_units=["generator", "critic"])
+    run.train("--stop-at", 5, nproc=3, status=75).train(nproc=2)
+    assert_same_bits(run, unbroken(GAN, bitwise=True))
+
+
+@pytest.mark.parametrize("sharding", ["optimizer", "full"])
+def test_groups_of_shards_are_replicas_of_each_other(sharding, new_run, unbroken):
+    run = new_run(BLOCKS, sharding=sharding, sharding_group=2)
+    run.train("--stop-at", 3, nproc=4, status=75)
+    run.start(nproc=3).expect_error(2, "sharding_group", "cannot form groups of 2")
+    assert_close(run.train(nproc=1), unbroken(BLOCKS))
+
+
 @pytest.mark.parametrize("units", [["blocks"], []])
 def test_micro_batches_that_use_different_parameters_get_an_error(units, new_run):
     run = new_run(BLOCKS, sharding="full", sharding_units=units, options={"routing": True}, eval={"every": None})

@@ -8,13 +8,16 @@ import samestep
 
 
 class Blocks(samestep.Task):
-    def __init__(self, routing):
+    def __init__(self, routing, width):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(11, 5), nn.Linear(5, 11)
+        self.embedding, self.head = nn.Embedding(11, width), nn.Linear(width, 11)
         self.head.weight = self.embedding.weight
         self.blocks = nn.ModuleList(
             nn.Sequential(
-                nn.utils.parametrizations.spectral_norm(nn.Linear(5, 5)), nn.BatchNorm1d(5), nn.Tanh(), nn.Dropout(0.1)
+                nn.utils.parametrizations.spectral_norm(nn.Linear(width, width)),
+                nn.BatchNorm1d(width),
+                nn.Tanh(),
+                nn.Dropout(0.1),
             )
             for _ in range(2)
         )
@@ -38,8 +41,8 @@ def data(length):
     return torch.utils.data.TensorDataset(tokens, tokens.roll(1, 1).masked_fill(ignored, -100))
 
 
-def build(routing: bool = False):
-    return samestep.Job(Blocks(routing).double(), data(50), data(13))
+def build(routing: bool = False, double: bool = True, width: int = 5):
+    return samestep.Job(Blocks(routing, width).to(torch.float64 if double else torch.float32), data(50), data(13))
 
 
 class Normalised(samestep.Task):

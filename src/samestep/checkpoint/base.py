@@ -50,8 +50,8 @@ def without_left_out(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def other_than_left_out(weights: Mapping[str, Any], built: Mapping[str, Any]) -> list[str]:
-    """The keys under which `built` does not have what `weights` leaves out."""
-    wanted = left_out(weights)
+    """The keys under which `built` does not have what `weights` leaves out. A meta tensor cannot yet be told."""
+    wanted = {key: value for key, value in left_out(weights).items() if not getattr(built.get(key), "is_meta", False)}
     found = hash_tensors({key: built[key] for key in wanted if is_hashable(built.get(key))})
     return [key for key in wanted if found.get(key) != wanted[key]]
 
@@ -59,13 +59,17 @@ def other_than_left_out(weights: Mapping[str, Any], built: Mapping[str, Any]) ->
 def fill_in(weights: Mapping[str, Any], built: Mapping[str, Any], *, checks: bool = True) -> dict[str, Any]:
     """The whole state dict, with what `weights` leaves out taken from `built`."""
     if checks and (other := other_than_left_out(weights, built)):
-        raise InputError(
-            "The run's files leave out its frozen base (checkpoint.weights: trainable), and the task is now built "
-            f"with another one. {len(other)} of its {len(left_out(weights))} tensors differ: {abridge(other, 3)}.\n"
-            "Build it as at the first start: the same pretrained weights, init_from and seed. Or put the trained "
-            "weights on this base in a new run: choose another --out, with init_from this one."
-        )
+        raise other_base(other, len(left_out(weights)))
     return {key: built.get(key) if isinstance(value, LeftOut) else value for key, value in weights.items()}
+
+
+def other_base(other: list[str], count: int) -> InputError:
+    return InputError(
+        "The run's files leave out its frozen base (checkpoint.weights: trainable), and the task is now built "
+        f"with another one. {len(other)} of its {count} tensors differ: {abridge(other, 3)}.\n"
+        "Build it as at the first start: the same pretrained weights, init_from and seed. Or put the trained "
+        "weights on this base in a new run: choose another --out, with init_from this one."
+    )
 
 
 def features_of(parts: Mapping[str, Encoded]) -> list[str]:

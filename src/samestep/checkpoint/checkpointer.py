@@ -1,6 +1,7 @@
 """Saving a run's checkpoints and weight files, and sending them to remote storage and to the mirror.
 
-One process writes. A failure to write is deferred, and raised on all processes at their next all-reduce.
+One process writes, but for the parts of sharded state. A failure to write is deferred, and raised on all processes at
+their next all-reduce.
 """
 
 import contextlib
@@ -8,10 +9,13 @@ import dataclasses
 import errno
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from torch import Tensor
+
+from samestep.checkpoint import parts as in_parts
 from samestep.checkpoint import store
 from samestep.checkpoint.background import BackgroundWriter
 from samestep.checkpoint.base import features_of
@@ -19,6 +23,7 @@ from samestep.checkpoint.encoding import Encoded, snapshot
 from samestep.checkpoint.mirror import Mirror
 from samestep.checkpoint.ownership import Ownership
 from samestep.checkpoint.remote import NotOurs
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.sparing import Sparing
 from samestep.checkpoint.storage import Storage
 from samestep.checkpoint.tensor_file import fetch_remaining, file_chunks
@@ -102,8 +107,39 @@ class Checkpointer:
 
         self._write({name: weights}, write, in_background)
 
-    def save(self, step: int, parts: dict[str, Encoded], *, keep_forever: bool, in_background: bool) -> None:
-        self._write(parts, functools.partial(self._write_checkpoint, step, keep_forever), in_background)
+    def save(
+        self,
+        step: int,
+        parts: dict[str, Encoded],
+        *,
+        keep_forever: bool,
+        in_background: bool,
+        num_shards: int = 1,
+        constants: Iterable[Tensor] = (),
+    ) -> None:
+        """`constants` are shards that training does not change, and that a save in the background need not copy."""
+        write, world, started = (
+            functools.partial(self._write_checkpoint, step, keep_forever),
+            self._world,
+            time.monotonic(),
+        )
+        if num_shards > 1:
+            self._writer.wait()
+        can_write = not self._writer.has_failed
+        if (path := in_parts.shared_folder(parts, self._storage, world, can_write=can_write)) is None:
+            self._write(parts, write, in_background)
+            return
+        world.prepare_aside()
+        own = in_parts.split(parts, num_shards, world)
+        own = snapshot(own, constants) if in_background else own
+        partial, held_seconds = RunFolder(path).checkpoints.path(step, ".partial"), time.monotonic() - started
+
+        def write_parts() -> None:
+            began, outcomes = time.monotonic(), in_parts.write_own(partial, own.pop(in_parts.OWN, None), world)
+            if world.is_first:
+                write(own, held_seconds, functools.partial(in_parts.checked, partial, outcomes), began)
+
+        self._writer.start(write_parts, in_background=in_background)
 
     def _write(
         self, parts: dict[str, Encoded], job: Callable[[dict[str, Encoded], float], None], in_background: bool
@@ -131,7 +167,15 @@ class Checkpointer:
             self._ownership.restore_files()
             write()
 
-    def _write_checkpoint(self, step: int, keep_forever: bool, parts: dict[str, Encoded], held_seconds: float) -> None:
+    def _write_checkpoint(
+        self,
+        step: int,
+        keep_forever: bool,
+        parts: dict[str, Encoded],
+        held_seconds: float,
+        written: Callable[[], dict[str, Any]] = dict,
+        started: float | None = None,
+    ) -> None:
         def write() -> None:
             path, checkpoints = self._folder.path, self._folder.checkpoints
             self._ownership.flush_logs()  # a checkpoint must not outlive the lines that lead up to it
@@ -145,11 +189,12 @@ class Checkpointer:
                 step,
                 contents,
                 keep_forever=keep_forever,
-                features=features_of(parts),
+                features=features_of(parts) + [in_parts.FEATURE] * any(part.in_parts for part in parts.values()),
+                written=written,
                 confirm=lambda: self._confirm(path),
             )
 
-        started, self._has_summary = time.monotonic(), False
+        started, self._has_summary = started or time.monotonic(), False
         with files.explaining(f"save the checkpoint {self._folder.checkpoints.path(step)}"):
             self._in_own_folder(write, parts)
             saved = self.last

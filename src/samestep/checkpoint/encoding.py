@@ -5,8 +5,8 @@ import collections
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
@@ -46,11 +46,21 @@ class LeftOut:
     hash: str
 
 
+@dataclass(frozen=True)
+class InParts:
+    """The tensors of a file whose rows lie in `count` parts beside it, under their names with this `prefix`."""
+
+    count: int
+    prefix: str
+    layout: dict[str, tuple[torch.Size, torch.dtype]]
+
+
 @dataclass
 class Encoded:
     structure: Any
     """JSON in which each tensor is `{"$tensor": name}`."""
     tensors: dict[str, Any] = field(default_factory=dict)
+    in_parts: InParts | None = None
 
     @property
     def is_spread(self) -> bool:
@@ -195,21 +205,22 @@ _DECODERS: dict[str, Any] = {
 }
 
 
-def snapshot(parts: dict[str, Encoded]) -> dict[str, Encoded]:
-    """One copy on the CPU, which training can no longer change. Tied tensors are copied once."""
+def snapshot(parts: dict[str, Encoded], constants: Iterable[Tensor] = ()) -> dict[str, Encoded]:
+    """One copy on the CPU, which training can no longer change. Tied tensors are copied once, and `constants` never."""
 
     def identity(tensor: Tensor) -> tuple[Any, ...]:
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
     distinct = {identity(tensor): tensor for part in parts.values() for tensor in part.tensors.values()}
+    uncopied = {key: distinct.pop(key) for key in set(map(identity, constants)) & distinct.keys()}
     sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in distinct.values()]
     pieces = _allocate(sum(sizes)).split(sizes) if sizes else ()
-    copies = {
+    copies = uncopied | {
         key: piece[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
         for (key, tensor), piece in zip(distinct.items(), pieces, strict=True)
     }
     return {
-        name: Encoded(part.structure, {key: copies[identity(tensor)] for key, tensor in part.tensors.items()})
+        name: replace(part, tensors={key: copies[identity(tensor)] for key, tensor in part.tensors.items()})
         for name, part in parts.items()
     }
 

@@ -58,13 +58,13 @@ def set_buffer(module: Any, name: str, value: Tensor | None, is_persistent: bool
 
 def load_matching(module: nn.Module, weights: Mapping[str, Any], *, resizes: bool = False) -> Match:
     """Loads what fits. A buffer that has no size yet takes the file's, and with `resizes` any buffer does."""
-    device = next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+    device = next((parameter.device for parameter in module.parameters() if not parameter.is_meta), torch.device("cpu"))
     for key, owner, name in buffer_slots(module):
         old, new = owner._buffers[name], weights.get(key)
         if isinstance(new, Tensor) and name not in owner._non_persistent_buffers_set and not is_lazy(old):
             has_no_size = old is None or old.numel() == 0 or (old.layout != torch.strided and old.shape == new.shape)
             if has_no_size or (resizes and old.shape != new.shape):
-                owner._buffers[name] = new.to(device if old is None else old.device, copy=True)
+                owner._buffers[name] = new.to(device if old is None or old.is_meta else old.device, copy=True)
     versions = getattr(module.state_dict(keep_vars=True), "_metadata", None)
     match = _load(module, weights, versions)
     if match.missing or match.unused:  # without their versions, modules take the keys of their older forms
@@ -142,7 +142,8 @@ def start_from(
 ) -> Match:
     """The file's network, or the task's, may have been compiled or wrapped, in whole or in part."""
     prefix, into = (f"{text.removesuffix('.')}." if text else "" for text in (settings.prefix, settings.into))
-    stored, own = (adapt or dict)(read_weights(settings.path)), task.state_dict(keep_vars=True)
+    own, is_on_meta = task.state_dict(keep_vars=True), any(parameter.is_meta for parameter in task.parameters())
+    stored = (adapt or dict)(read_weights(settings.path, lazily=is_on_meta))
     own_keys = {_unwrapped(key): key for key in own}
     renamed: dict[str, Any] = {}
     for key, value in stored.items():

@@ -1,6 +1,7 @@
 """A checkpoint as all processes read it: one has the files, and the others need not see them."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from samestep.checkpoint.encoding import Encoded
 from samestep.checkpoint.tensor_file import TensorReader
+from samestep.checkpoint.unread import unread_if_large
 from samestep.checkpoint.weights import explaining_damage
 from samestep.parallel.world import World
 
@@ -47,3 +49,25 @@ class CheckpointReader:
                     kept |= {key: keep(key, tensor) for key, tensor in chunk.items()}
                     chunk, size = {}, 0
         return Encoded(structure, kept).decode()
+
+    def read_lazily(self, part: str) -> dict[str, Any] | None:
+        """A collective, and so is each use of a tensor that is `Unread`."""
+        world, reader = self._world, None
+        with world.together():
+            if part in self._files:
+                with explaining_damage(self._files[part]), TensorReader(self._files[part]) as reader:
+                    pass
+        if (outline := world.broadcast((reader.structure, reader.layout) if reader else None, self._source)) is None:
+            return None
+        structure, layout = outline
+
+        def fetch(key: str) -> Tensor:
+            tensor = torch.empty(layout[key][0], dtype=layout[key][1])
+            with world.defer_errors():
+                tensor = reader.read(key) if reader else tensor
+            world.broadcast_tensors([tensor], self._source)
+            return tensor
+
+        tensors = {key: unread_if_large(key, *entry, functools.partial(fetch, key)) for key, entry in layout.items()}
+        world.raise_failures()
+        return Encoded(structure, tensors).decode()

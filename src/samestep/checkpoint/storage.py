@@ -32,6 +32,8 @@ class Storage:
     """This process's view of it."""
 
     folder: RunFolder
+    token: str = ""
+    """The job's lock bears it, so a process can tell whether it sees the writer's folder."""
     ownership: Ownership | None = None
     """Only a process that writes has one."""
     sees_own_folder: bool = False
@@ -56,7 +58,7 @@ def open_storage(
     with contextlib.ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="samestep-")) if is_url(out) else out)
         storage = Storage(RunFolder(path, out), sees_own_folder=world.is_first)
-        token = world.broadcast(uuid.uuid4().hex)
+        storage.token = token = world.broadcast(uuid.uuid4().hex)
         with world.together(), world.watchdog.excusing("opening the run folder"):
             if world.is_first and is_url(out):
                 storage.remote = RemoteFolder(out, timeout_seconds / 2)
@@ -186,9 +188,7 @@ def _pass_on(storage: Storage, world: World, source: int, *, receives: bool) -> 
             if receives and not world.has_failed:
                 with files.explaining(f"write to {folder.path}"):
                     partial.mkdir(parents=True, exist_ok=True)
-                    files.replace_file(
-                        (partial if name in (*store.PARTS, store.MANIFEST) else folder.path) / name, chunks
-                    )
+                    files.replace_file((partial if store.is_ours(name) else folder.path) / name, chunks)
         except RunError as error:
             world.hold_failure(error)
         for _ in chunks:  # every process takes part to the end

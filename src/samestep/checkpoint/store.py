@@ -15,13 +15,14 @@ from samestep.fileio import files
 from samestep.version import __version__
 
 FORMAT_VERSION = 2
-FEATURES = frozenset({"base_left_out"})
+FEATURES = frozenset({"base_left_out", "parts"})
 """What a checkpoint of this format may need of its reader, beyond the format itself. See docs/checkpoints.md."""
 MANIFEST = "manifest.json"
 STATE, MODEL, OPTIMIZERS, EMA, BEST = PARTS = tuple(
     f"{name}.safetensors" for name in ("state", "model", "optimizers", "ema", "best")
 )
 _NEEDED = {STATE, MODEL, OPTIMIZERS}
+_PART = re.compile(r"part-\d{5,}\.safetensors")
 _NAME = re.compile(r"step-(\d{8,})(\.partial|\.old)?")
 # SageMaker puts these beside a file that it is copying to S3, and one that it has copied.
 _UPLOADING, _UPLOADED = ".sagemaker-uploading", ".sagemaker-uploaded"
@@ -30,6 +31,15 @@ _LEFT = "left-from-"
 
 MISSING = " is missing"
 """How the account of a damaged checkpoint ends, if it only lacks a file."""
+
+
+def part_name(number: int) -> str:
+    """Of the file with one process's rows of the sharded tensors."""
+    return f"part-{number:05d}.safetensors"
+
+
+def is_ours(name: str) -> bool:
+    return name in (MANIFEST, *PARTS) or _PART.fullmatch(name) is not None
 
 
 class Damaged(Exception):
@@ -47,7 +57,9 @@ class Checkpoint:
 
     @property
     def weights_checksum(self) -> str:
-        return str(self.manifest["files"][MODEL]["sha256"])
+        return "".join(
+            e["sha256"] for name, e in sorted(self.manifest["files"].items()) if name == MODEL or name not in PARTS
+        )
 
     @property
     def identity(self) -> str:
@@ -68,7 +80,11 @@ def parse_manifest(text: bytes, step: int, place: object) -> dict[str, Any]:
                 "Upgrade samestep to resume it."
             )
         entries = manifest["files"]
-        fits = manifest["step"] == step and _NEEDED <= entries.keys() <= set(PARTS)
+        fits = (
+            manifest["step"] == step
+            and entries.keys() >= _NEEDED
+            and all(is_ours(name) and name != MANIFEST for name in entries)
+        )
         if fits and all(isinstance(e["bytes"], int) and isinstance(e["sha256"], str) for e in entries.values()):
             return manifest
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -156,12 +172,14 @@ class CheckpointStore:
         keep_forever: bool,
         features: Iterable[str] = (),
         confirm: Callable[[], None] = lambda: None,
+        written: Callable[[], Mapping[str, Any]] = dict,
     ) -> Checkpoint:
-        """`confirm` raises an OSError if the folder is no longer ours to change."""
+        """`confirm` raises an OSError if the folder is no longer ours to change. `written` gives the sizes and
+        checksums of the files that other processes have put there."""
         partial = self.path(step, ".partial")
         try:
             partial.mkdir(parents=True, exist_ok=True)
-            entries = {}
+            entries = dict(written())
             for name, chunks in parts.items():
                 entries[name] = files.write_file(partial / name, chunks)
                 confirm()
@@ -243,13 +261,13 @@ class CheckpointStore:
 
 def _has_arrived(folder: Path) -> bool:
     names = {path.name for path in folder.glob("*")}
-    return MANIFEST in names and all(name + _UPLOADED in names for name in names & {MANIFEST, *PARTS})
+    return MANIFEST in names and all(name + _UPLOADED in names for name in filter(is_ours, names))
 
 
 def _remove_if_ours(folder: Path) -> bool:
     """Deletes our files, the manifest first, and the folder if nothing else is in it."""
     for path in sorted(folder.iterdir(), key=lambda path: path.name != MANIFEST):
-        if path.name.removesuffix(_UPLOADING).removesuffix(_UPLOADED) in (MANIFEST, *PARTS):
+        if is_ours(path.name.removesuffix(_UPLOADING).removesuffix(_UPLOADED)):
             path.unlink(missing_ok=True)
     if any(folder.iterdir()):
         return False

@@ -4,12 +4,14 @@ The safetensors library checks them, but they are written here: a save must stre
 copy of the state and without holding Python's lock, and equal state must give equal bytes.
 """
 
+import contextlib
 import functools
 import json
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 import safetensors
 import torch
@@ -17,9 +19,12 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from samestep.checkpoint.encoding import STRUCTURE_KEY, Encoded, bytes_as_tensor, encode
 from samestep.checkpoint.metadata import metadata_as_texts
+from samestep.checkpoint.store import part_name
+from samestep.checkpoint.unread import unread_if_large
 from samestep.errors import InputError
 from samestep.parallel.spread import SpreadTensor
 
+_PARTS_KEY = "samestep.parts"
 _LARGEST_HEADER = 100_000_000  # the library reads no larger one
 _LARGEST_STRUCTURE_IN_HEADER = 1 << 20
 _DTYPES = {
@@ -65,7 +70,12 @@ def file_chunks(state: Encoded, metadata: Mapping[str, Any] | None = None) -> It
         if len(structure) <= _LARGEST_STRUCTURE_IN_HEADER:
             texts[STRUCTURE_KEY] = structure
         else:
-            state = Encoded(state.structure, state.tensors | {STRUCTURE_KEY: bytes_as_tensor(structure.encode())})
+            state = replace(state, tensors=state.tensors | {STRUCTURE_KEY: bytes_as_tensor(structure.encode())})
+    if state.in_parts is not None:
+        listed = {name: [list(shape), _DTYPES[dtype]] for name, (shape, dtype) in state.in_parts.layout.items()}
+        texts[_PARTS_KEY] = json.dumps(
+            {"count": state.in_parts.count, "prefix": state.in_parts.prefix, "tensors": listed}
+        )
     header: dict[str, Any] = {"__metadata__": texts}
     ordered = _in_file_order(state)
     offset = 0
@@ -98,20 +108,28 @@ def fetch_remaining(state: Encoded) -> None:
 
 
 class TensorReader:
-    """Reads a file's tensors one at a time."""
+    """Reads a file's tensors one at a time, and joins those whose rows lie in parts beside it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def __enter__(self) -> Self:
-        with safetensors.safe_open(self._path, framework="pt") as file:  # checks the whole header
-            stored = (file.metadata() or {}).get(STRUCTURE_KEY)
+        with safetensors.safe_open(self._path, framework="np") as file:  # checks the whole header
+            texts = file.metadata() or {}
+        stored, parts = texts.get(STRUCTURE_KEY), json.loads(texts.get(_PARTS_KEY, "{}"))
         self._file = self._path.open("rb")
-        (length,) = struct.unpack("<Q", self._file.read(8))
-        entries = {name: e for name, e in json.loads(self._file.read(length)).items() if name != "__metadata__"}
+        entries = _read_header(self._file)
         dtypes = {code: dtype for dtype, code in _DTYPES.items()}
-        self._starts = {name: 8 + length + entry["data_offsets"][0] for name, entry in entries.items()}
+        self._spans = {name: entry["data_offsets"] for name, entry in entries.items()}
         self.layout = {name: (entry["shape"], dtypes[entry["dtype"]]) for name, entry in entries.items()}
+        self.layout |= {name: (shape, dtypes[code]) for name, (shape, code) in parts.get("tensors", {}).items()}
+        self._parts: list[tuple[Path, dict[str, Any]]] = []
+        self._prefix = parts.get("prefix", "")
+        for path in (self._path.with_name(part_name(number)) for number in range(parts.get("count", 0))):
+            if not path.is_file():
+                raise InputError(f"{self._path} is not whole without {path.name} beside it. Copy the whole folder.")
+            with path.open("rb") as part:
+                self._parts.append((path, _read_header(part)))
         if STRUCTURE_KEY in entries:
             stored = self.read(STRUCTURE_KEY).numpy().tobytes().decode()
             del self.layout[STRUCTURE_KEY]
@@ -124,16 +142,39 @@ class TensorReader:
     def read(self, name: str) -> torch.Tensor:
         """Not through the library, which maps the file: all that was read would then count as memory in use."""
         shape, dtype = self.layout[name]
-        tensor = torch.empty(shape, dtype=dtype)
-        if tensor.numel():
-            self._file.seek(self._starts[name])
-            self._file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        if not tensor.numel():
+            return tensor
+        room = tensor.view(-1).view(torch.uint8).numpy().data
+        if name in self._spans:
+            with self._path.open("rb") if self._file.closed else contextlib.nullcontext(self._file) as file:
+                room = _read_into(room, file, self._spans[name])
+        for path, entries in () if name in self._spans else self._parts:
+            with path.open("rb") as file:
+                room = _read_into(room, file, entries[self._prefix + name]["data_offsets"])
+        if len(room):
+            raise InputError(f"{self._path} lacks some of '{name}'. Copy or download it again.")
         return tensor
 
 
-def read_file(path: Path) -> Encoded:
+def _read_header(file: BinaryIO) -> dict[str, Any]:
+    """With offsets from the start of the file."""
+    (length,) = struct.unpack("<Q", file.read(8))
+    entries = {name: entry for name, entry in json.loads(file.read(length)).items() if name != "__metadata__"}
+    return {name: e | {"data_offsets": [8 + length + n for n in e["data_offsets"]]} for name, e in entries.items()}
+
+
+def _read_into(room: memoryview, file: Any, span: list[int]) -> memoryview:
+    """Returns the room that is left."""
+    file.seek(span[0])
+    return room[file.readinto(room[: span[1] - span[0]]) :]
+
+
+def read_file(path: Path, *, lazily: bool = False) -> Encoded:
     with TensorReader(path) as reader:
-        return Encoded(reader.structure, {name: reader.read(name) for name in reader.layout})
+        reads = {name: functools.partial(reader.read, name) for name in reader.layout}
+        tensors = {n: unread_if_large(n, *reader.layout[n], read) if lazily else read() for n, read in reads.items()}
+        return Encoded(reader.structure, tensors)
 
 
 def _flat_structure(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Weights from a run, a safetensors file or a `.pth` file. Nothing is ever unpickled."""
 
 import contextlib
+import json
 import logging
 import os
 import pickle
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Where training scripts put the weights among other things, in order of preference.
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "params_ema", "params", "net")
+_INDEX = ".index.json"
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
@@ -37,11 +39,13 @@ def load_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     return base.without_left_out(weights)
 
 
-def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """With a `LeftOut` for each tensor that the file leaves out."""
+def read_weights(path: str | os.PathLike[str], *, lazily: bool = False) -> dict[str, Any]:
+    """With a `LeftOut` for each tensor that the file leaves out. `lazily`, large ones in safetensors are `Unread`."""
     file = Path(path).expanduser()
     if file.is_dir():
         file = _weights_in(file)
+    if file.name.endswith(_INDEX):
+        return {key: value for own in _listed_in(file) for key, value in read_weights(own, lazily=lazily).items()}
     try:
         with file.open("rb") as stream:
             is_safetensors = stream.read(9)[8:] == b"{"
@@ -50,7 +54,7 @@ def read_weights(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not is_safetensors and file.suffix != ".safetensors":
         return _load_torch_file(file)
     with explaining_damage(file):
-        return dict(tensor_file.read_file(file).decode())
+        return dict(tensor_file.read_file(file, lazily=lazily).decode())
 
 
 @contextlib.contextmanager
@@ -65,9 +69,24 @@ def _weights_in(folder: Path) -> Path:
     checkpoint, _ = CheckpointStore(folder / "checkpoints").newest()
     if checkpoint is not None:
         return checkpoint.folder / MODEL
+    if not (folder / MODEL).is_file() and len(indexes := sorted(folder.glob(f"*.safetensors{_INDEX}"))) == 1:
+        return indexes[0]
     if not (folder / MODEL).is_file():
         raise InputError(f"{folder} holds no weights: it has neither {MODEL} nor a whole checkpoint.")
     return folder / MODEL
+
+
+def _listed_in(index: Path) -> list[Path]:
+    """The files of a model that Hugging Face's libraries have saved in several."""
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {index}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} has no 'weight_map' from names to files. Copy or download it again.") from None
+    if odd := [name for name in names if Path(str(name)).name != name or name.endswith(_INDEX)]:
+        raise InputError(f"{index} names {odd[0]}, which is no weights file beside it.")
+    return [index.with_name(name) for name in names]
 
 
 def _load_torch_file(file: Path) -> dict[str, Any]:

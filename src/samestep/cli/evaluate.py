@@ -54,7 +54,7 @@ class EvalCommand(TrainCommand):
         from samestep.checkpoint.reader import CheckpointReader
         from samestep.engine.as_begun import as_begun
         from samestep.engine.session import Session
-        from samestep.engine.start import Stored
+        from samestep.engine.stored import Stored
         from samestep.runs.sample_results import SampleResults
         from samestep.task import validation_sets
 
@@ -72,7 +72,9 @@ class EvalCommand(TrainCommand):
         changes = {"eval": spec.config.eval.model_copy(update={"weights": "live"})}
         config = spec.config.model_copy(update=changes | ({} if store.EMA in files else {"ema": None}))
         results = SampleResults(spec.job) if self.table else None
-        evaluation = Session(replace(spec, job=replace(spec.job, train=None), config=config), world).evaluate(stored)
+        evaluation = Session(
+            replace(spec, job=replace(spec.job, train=None), config=config, is_last_use=True), world
+        ).evaluate(stored)
         for sample in evaluation.bad_samples:
             logger.warning("Skipped %s", sample)
         if world.is_first:

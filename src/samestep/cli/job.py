@@ -51,7 +51,7 @@ def build_job(draft: Draft, config: Config, world: World) -> BuiltJob:
     for goes_first in (True, False):
         with world.together(), world.watchdog.excusing("building the job"):
             if (world.rank_info.local_rank == 0) == goes_first:
-                with BackendFlags(threads, config.bitwise, config.tf32, device).applied():
+                with BackendFlags(resolved, threads, device).applied():
                     built = call_recipe(draft, config)
     return built
 

@@ -79,10 +79,10 @@ class PlainLoop:
             before = self._other_buffers()
             self._run.seed(step, micro.position, "phase", phase.name)
             if phase.encode is None:
-                yield (result := compute_loss(phase, micro.batch, micro.outputs)), len(micro.indices)
+                yield (result := compute_loss(phase, micro.on_device(), micro.outputs)), len(micro.indices)
                 micro.outputs |= detached(result.outputs or {})
             else:
-                encoded = phase.encode(*loss_arguments(phase, micro.batch, micro.outputs))
+                encoded = phase.encode(*loss_arguments(phase, micro.on_device(), micro.outputs))
                 encodings.append(joining.as_encoding(encoded, phase.name))
             latest.append([buffer.clone() for buffer in self._statistics])
             if micro.position > 0:

@@ -18,7 +18,7 @@ from samestep.config.presets import recipe_names
 from samestep.config.recipe import check_options, import_file, import_module
 from samestep.errors import BAD_INPUT, FINISHED, InputError, abridge
 from samestep.logs.console import show_messages
-from samestep.parallel.world import choose_device
+from samestep.parallel.devices import choose_device
 from samestep.processes import RankInfo
 from samestep.randomness import seed_for_build
 from samestep.runs import export_formats, outputs

@@ -97,7 +97,7 @@ def _prepare(draft: Draft, config: Config, steps: int) -> Config:
         settings["micro_batch_size"] = -(-config.batch_size // 2)
         print(f"A batch is one micro-batch, which two processes cannot share. Using {settings['micro_batch_size']}.")
     if config.sharding == "full" or config.shared_batch_norm is not None:
-        settings |= {"sharding": "none", "shared_batch_norm": None}
+        settings |= {"sharding": "none", "sharding_group": None, "shared_batch_norm": None}
         print("Leaving out sharding and shared batch norm, which are outside the promises.")
     as_trial(draft, settings | ({"device": "cpu"} if Attempt.count_gpus() < 2 else {}))
     return read_command(draft)

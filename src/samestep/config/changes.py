@@ -12,7 +12,7 @@ _HARMLESS = (
     "workers", "device", "bad_samples", "max_bad_share", "time_limit", "timeout", "init_from", "log", "checkpoint",
     "eval.every", "eval.batch_size", "eval.patience", "eval.min_delta", "eval.target", "epochs", "steps",
     "sharding", "sharding_units", "activation_checkpointing", "cache", "profile", "detect_anomaly", "serving",
-    "eval.at_start",
+    "eval.at_start", "sharding_group", "cudnn_benchmark",
 )  # fmt: skip
 
 

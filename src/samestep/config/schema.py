@@ -97,9 +97,9 @@ class Config(Settings):
     """The run's length. An override of this or `epochs` replaces the other."""
     batch_size: PositiveCount = 32
     """Samples in a step, over all processes."""
-    micro_batch_size: PositiveCount | None = None
+    micro_batch_size: PositiveCount | Literal["auto"] | None = None
     """Samples in one forward pass. By default the batch is cut as evenly as it goes into parts of at most 32.
-    With any other size, the last part is the short one."""
+    With any other size, the last part is the short one. `auto` takes what suits the first start's machine."""
     batch_warmup: BatchWarmupSettings | None = None
     """The batch grows evenly to `batch_size`. Its micro-batches are smaller meanwhile."""
     shuffle: ShuffleSettings | None = None
@@ -110,8 +110,8 @@ class Config(Settings):
     """Into how many parts a stream that can split itself is split. By default one for each micro-batch, up to 64."""
     overfit: PositiveCount | None = None
     """Train on the run's first so many samples, over and over. Its length and its intervals stay as they are."""
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """`bf16` and `fp16` use autocast; `fp16` also scales the loss."""
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    """`bf16` and `fp16` use autocast; `fp16` also scales the loss. `auto` suits the first start's machine."""
     bitwise: bool = False
     """The same bits on any number of processes."""
     optimizer: OptimizerSettings = written({})
@@ -134,6 +134,8 @@ class Config(Settings):
     """`optimizer` shares out the optimiser's state among the processes, and `full` the parameters too."""
     sharding_units: Patterns = []
     """Patterns for the modules that `sharding: full` gathers one at a time."""
+    sharding_group: PositiveCount | None = None
+    """Shard among this many neighbouring ranks, such as a host's. Each other such group holds a replica."""
     activation_checkpointing: Patterns = []
     """Patterns for the modules whose activations are computed again in the backward pass."""
     compile: bool | Patterns = False
@@ -142,6 +144,8 @@ class Config(Settings):
     """Batch norm over several processes, which makes the result depend on them: `all`, a size, or these keys."""
     tf32: bool | None = None
     """Whether a GPU's float32 products may use TF32. By default, as PyTorch has it."""
+    cudnn_benchmark: bool | None = None
+    """Whether cuDNN times its algorithms for each shape, which pays where shapes are few. `bitwise` turns it off."""
     memory_format: Literal["auto", "channels_last", "as_built"] = "auto"
     """`auto` makes convolutional networks channels-last if their code allows it; `channels_last` or `as_built`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -185,7 +189,9 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_limits(self.batch_size, self.micro_batch_size or LARGEST_DEFAULT_MICRO_BATCH, self.workers, self.threads)
+        check_limits(
+            self.batch_size, self._given_micro_batch_size or LARGEST_DEFAULT_MICRO_BATCH, self.workers, self.threads
+        )
         if self.epochs is not None and self.steps is not None:
             raise SettingError("steps", "the run's length is given twice. Keep either 'epochs' or 'steps'")
         if self.batch_warmup is not None and self.batch_warmup.start > self.batch_size:
@@ -196,12 +202,23 @@ class Config(Settings):
             raise SettingError("eval.weights", "there is no average to evaluate. Add 'ema: {decay: 0.999}'")
         if self.follows_plateaus and not self.eval.every:
             raise SettingError("eval.every", "the schedule 'plateau' follows the evaluations, so it needs some")
-        optimizers = [self.optimizer, *(phase.optimizer for phase in self.phases.values() if phase.optimizer)]
-        if self.precision == "fp16" and any(optimizer.closure for optimizer in optimizers):
+        if self.precision == "fp16" and self.has_closure:
             raise SettingError("precision", "the loss scale of fp16 cannot change within optimizer.closure. Use bf16")
         if self.sharding == "full" and self.ema is not None and self.ema.device == "cpu":
             raise SettingError("ema.device", "under 'sharding: full' the average is sharded too. Remove this key")
+        if self.sharding_group is not None and self.sharding == "none":
+            raise SettingError("sharding_group", "nothing is sharded. Set 'sharding' to 'full' or 'optimizer'")
         return self
+
+    @property
+    def _given_micro_batch_size(self) -> int | None:
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
+
+    @property
+    def has_closure(self) -> bool:
+        return any(
+            own and own.closure for own in (self.optimizer, *(phase.optimizer for phase in self.phases.values()))
+        )
 
     @property
     def schedules(self) -> list[ScheduleSettings]:
@@ -215,7 +232,7 @@ class Config(Settings):
     def micro_batch_sizes(self) -> list[int]:
         """How each batch is cut: full parts and a short last one, or evenly at the default size."""
         default = default_micro_batch_size(self.batch_size)
-        largest = min(self.micro_batch_size or default, self.batch_size)
+        largest = min(self._given_micro_batch_size or default, self.batch_size)
         parts = math.ceil(self.batch_size / largest)
         if largest == default:
             size, larger = divmod(self.batch_size, parts)
@@ -228,7 +245,11 @@ class Config(Settings):
         update: dict[str, Any] = {}
         if self.epochs is None and self.steps is None:
             update["epochs"] = 1
-        if self.micro_batch_size is None:
+        if self.precision == "auto":  # at a first start, engine/auto.py has chosen before this
+            update["precision"] = earlier.get("precision", "fp32")
+        if self.micro_batch_size == "auto":
+            update["micro_batch_size"] = earlier.get("micro_batch_size") or default_micro_batch_size(self.batch_size)
+        elif self.micro_batch_size is None:
             kept = earlier.get("micro_batch_size") if earlier.get("batch_size") == self.batch_size else None
             update["micro_batch_size"] = kept or default_micro_batch_size(self.batch_size)
         if self.bitwise and self.threads is None:

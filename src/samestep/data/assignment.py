@@ -55,11 +55,6 @@ class EvaluationShare:
         return list(range(start, min(start + self.batch_size, self.length)))
 
 
-def positions_of(rank: int, processes: int, num_micro_batches: int) -> range:
-    """The micro-batches of each step that a process is dealt."""
-    return tree.share(num_micro_batches, rank, processes)
-
-
 class _HostOrder(DataOrder):
     """The micro-batches at `positions` alone, from one host's share."""
 
@@ -110,7 +105,7 @@ class DataAssignment:
     def _host_positions(self, count: int) -> list[list[int]]:
         size, local_size = self._world.size, self._world.rank_info.local_size
         hosts = (range(first, first + local_size) for first in range(0, size, local_size))
-        return [sorted(position for rank in ranks for position in positions_of(rank, size, count)) for ranks in hosts]
+        return [sorted(position for rank in ranks for position in tree.share(count, rank, size)) for ranks in hosts]
 
     def epoch_length(self, sizes: list[int]) -> int:
         """The samples that an epoch can take from."""

@@ -106,15 +106,13 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 class Copier:
-    """Copies batches to a GPU on a stream of its own, so that the copy overlaps the step before."""
+    """Copies batches to a GPU on a stream of its own, so that the copy overlaps the pass before."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device)
 
     def copy(self, batch: Any) -> Any:
-        if self._stream is None:
-            return to_device(batch, self._device)
         computing = torch.cuda.current_stream(self._device)
 
         def copy_ahead(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import errno
 import functools
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -27,6 +28,9 @@ from samestep.errors import RunError
 from samestep.processes import STOP_SIGNALS, die_with_parent, release_stop_signals, stop_signals_held
 
 logger = logging.getLogger(__name__)
+
+# A forked worker must not collect its parent's garbage: freeing a batch that lies on a GPU would abort it.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 def stream(

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.data import loader
-from samestep.data.assignment import DataAssignment, EvaluationShare, positions_of
+from samestep.data.assignment import DataAssignment, EvaluationShare
 from samestep.data.batches import Copier, to_device
 from samestep.data.current_step import at_step, set_current_step
 from samestep.data.order import DataOrder
 from samestep.data.reading import BadSample, BatchReader, Loaded, Request, file_of
+from samestep.parallel import tree
 from samestep.parallel.world import World
 
 
@@ -25,6 +26,20 @@ class MicroBatch:
     and the sum over micro-batches needs every position, also one that a warm-up's small batch does not reach."""
     outputs: dict[str, Any] = field(default_factory=dict)
     """What the step's earlier phases have returned for it."""
+    copier: Copier | None = None
+    """With one, `batch` is still on the host. A step's micro-batches then go to the GPU one at a time."""
+    _copy: Any = field(default=None, init=False, repr=False)
+
+    def on_device(self) -> Any:
+        if self.copier is None:
+            return self.batch
+        if self._copy is None:
+            self._copy = self.copier.copy(self.batch)
+        return self._copy
+
+    def free_copy(self) -> None:
+        """After the step's last pass over it."""
+        self._copy = None
 
     @property
     def is_first(self) -> bool:
@@ -41,6 +56,10 @@ class LoaderOptions:
     bitwise: bool = False
     pads: bool = False
     """Whether every process must make as many passes as the busiest."""
+    deals_in_turn: bool = False
+
+    def shares(self, num_micro_batches: int, world: World) -> tree.Shares:
+        return tree.Shares(num_micro_batches, world.size, self.deals_in_turn)
 
     def reader(self, dataset: Any, name: str, replacement: Callable[[int, int], int] | None = None) -> BatchReader:
         return BatchReader(dataset, name, self.collate, self.seed, self.skip_bad, replacement)
@@ -61,7 +80,8 @@ class BatchSource:
         self.num_samples = num_samples
         """On all hosts together."""
         self._options, self._world = options, world
-        self.positions = positions_of(world.rank, world.size, num_micro_batches)
+        self._copier = None if world.is_cpu else Copier(world.device)
+        self.positions = options.shares(num_micro_batches, world).of(world.rank)
         """This process's micro-batches in every step."""
         padding = -(-num_micro_batches // world.size) - len(self.positions) if options.pads else 0
         self._passes = [*self.positions, *[0] * padding]
@@ -82,6 +102,11 @@ class BatchSource:
 
     def next(self, step: int) -> list[MicroBatch]:
         raise NotImplementedError
+
+    def _micro_batch(self, position: int, indices: list[int], batch: Any, *, is_padding: bool) -> MicroBatch:
+        if self._copier is None:
+            return MicroBatch(position, indices, to_device(batch, self._world.device), is_padding)
+        return MicroBatch(position, indices, batch, is_padding, copier=self._copier)
 
     def cursors(self) -> dict[str, Any] | None:
         """A collective. What a checkpoint must hold, if the batches do not follow from the step."""
@@ -128,7 +153,6 @@ class IndexedSource(BatchSource):
     @contextlib.contextmanager
     def loading(self, steps: range) -> Iterator[None]:
         requests = (self._request(step, position) for step in steps for position in self._passes)
-        self._copier = Copier(self._world.device)
         self._loaded = self._options.stream(self._reader, requests, self._options.workers, 2 * len(self._passes))
         with contextlib.closing(self._loaded), at_step(steps.start):
             yield
@@ -141,7 +165,7 @@ class IndexedSource(BatchSource):
             loaded = next(self._loaded)
             self.bad_samples += loaded.bad
             is_padding = turn >= len(self.positions) or position >= filled
-            micro_batches.append(MicroBatch(position, loaded.indices, self._copier.copy(loaded.batch), is_padding))
+            micro_batches.append(self._micro_batch(position, loaded.indices, loaded.batch, is_padding=is_padding))
         return micro_batches
 
     def logged_values(self, step: int) -> dict[str, float]:

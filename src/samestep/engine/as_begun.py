@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from samestep.engine.run import RunSpec
-from samestep.engine.start import Stored
+from samestep.engine.stored import Stored
 from samestep.parallel.world import World
 
 

@@ -29,18 +29,10 @@ def anomaly_mode(config: Config) -> tuple[bool, bool] | None:
 class BackendFlags:
     """Threads, deterministic kernels and TF32. They hold in a run's own steps, and not in its caller's code."""
 
-    def __init__(
-        self,
-        threads: int,
-        bitwise: bool,
-        tf32: bool | None,
-        device: torch.device,
-        anomaly: tuple[bool, bool] | None = None,
-        compiles: bool = False,
-    ) -> None:
-        self._compiles = compiles
-        self._threads, self._bitwise, self._tf32, self._device = threads, bitwise, tf32, device
-        self._anomaly = anomaly
+    def __init__(self, config: Config, threads: int, device: torch.device) -> None:
+        self._threads, self._device, self._bitwise, self._compiles = threads, device, config.bitwise, config.compile
+        self._tf32, self._benchmarks = config.tf32, False if config.bitwise else config.cudnn_benchmark
+        self._anomaly = anomaly_mode(config)
         self._undo: list[Callable[[], object]] = []
 
     def set(self) -> None:
@@ -62,14 +54,27 @@ class BackendFlags:
             )
         if self._bitwise and self._device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            self._assign(torch.backends.cudnn, "benchmark", False)
+        if self._benchmarks is not None:
+            self._assign(torch.backends.cudnn, "benchmark", self._benchmarks)
         if self._anomaly is not None:
             before = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
             self._undo.append(functools.partial(torch.set_anomaly_enabled, *before))
             torch.set_anomaly_enabled(*self._anomaly)
         if self._tf32 is not None:
-            self._assign(torch.backends.cuda.matmul, "allow_tf32", self._tf32)
-            self._assign(torch.backends.cudnn, "allow_tf32", self._tf32)
+            self._set_tf32(self._tf32)
+
+    def _set_tf32(self, allowed: bool) -> None:
+        """PyTorch has two sets of flags. The older cannot be read once the user's code has made them disagree, but
+        libraries still read it, so it is set wherever it can be put back."""
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        newer: list[Any] = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+        for holder in newer:
+            self._undo.append(functools.partial(setattr, holder, "fp32_precision", holder.fp32_precision))
+        for holder in (matmul, cudnn):
+            with contextlib.suppress(RuntimeError):
+                self._assign(holder, "allow_tf32", allowed)
+        for holder in newer:
+            holder.fp32_precision = "tf32" if allowed else "ieee"
 
     def _assign(self, holder: object, name: str, value: object) -> None:
         self._undo.append(functools.partial(setattr, holder, name, getattr(holder, name)))
@@ -88,10 +93,16 @@ class BackendFlags:
             self.unset()
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator: can't allocate" in str(
+        error
+    )
+
+
 def explain_device_error(config: Config, error: Exception) -> Exception:
     """The errors from inside a pass that a setting causes, and that a setting cures."""
     first_line = next(iter(str(error).splitlines()), "")
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator: can't allocate" in first_line:
+    if is_out_of_memory(error):
         return RunError(
             f"Out of memory with micro_batch_size={config.micro_batch_size} and eval.batch_size="
             f"{config.eval.batch_size}: {first_line[:200]}\n"

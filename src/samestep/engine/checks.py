@@ -9,9 +9,13 @@ from torch import Tensor, nn
 
 from samestep.config.changes import differences, is_relocation
 from samestep.config.schema import Config
+from samestep.engine import layout
+from samestep.engine.phases import PhaseState
 from samestep.engine.update import UpdateResult
 from samestep.errors import InputError, abridge
 from samestep.logs import machine
+from samestep.optim.optimizer import NamedOptimizer
+from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.parallel.shards import is_sharded, local_part
 from samestep.parallel.world import World
 from samestep.task import Job, validation_sets
@@ -96,6 +100,25 @@ class RoundingCheck:
 def _some(tensor: Tensor) -> Tensor:
     flat = local_part(tensor).detach().reshape(-1)
     return flat[:: len(flat) // 4096 + 1]
+
+
+def warn_where_shards_round_otherwise(
+    config: Config, phases: Sequence[PhaseState], decisions: dict[str, Any], parallelism: Parallelism
+) -> None:
+    if not (config.bitwise and isinstance(parallelism, FullySharded)):
+        return
+    optimizers = [phase.optimizer for phase in phases if phase.optimizer]
+    causes = {
+        "16-bit weights are trained": any(
+            p.requires_grad and p.element_size() < 4 for e in phases for p in e.parameters
+        ),
+        "the optimiser is not a built-in one without `args`": any(
+            not isinstance(own, NamedOptimizer) or own.settings.args for own in optimizers
+        ),
+        "convolutions cannot stay channels-last": config.memory_format == "channels_last" or decisions.get(layout.KEY),
+    }
+    if cause := next((cause for cause, holds in causes.items() if holds), None):
+        logger.warning("With sharding: full, the last bits may depend on the process count here: %s.", cause)
 
 
 def check_ranks_match(description: dict[str, Any], world: World) -> None:

@@ -60,6 +60,7 @@ def open_data(
         pin_memory=world.device.type == "cuda",
         bitwise=config.bitwise,
         pads=isinstance(parallelism, FullySharded),
+        deals_in_turn=parallelism.deals_in_turn,
     )
     with world.together():
         known_length = stream_length(job.train) if is_stream(job.train) else None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.checkpoint.base import hash_tensor, hash_tensors, is_hashable
+from samestep.checkpoint.base import hash_tensor, hash_tensors, is_hashable, other_base
 from samestep.checkpoint.encoding import LeftOut
 from samestep.checkpoint.loading import unsaved_buffers
 from samestep.config.schema import Config
@@ -31,18 +31,26 @@ _WORTH_SAYING_BYTES = 50 * 10**6
 
 
 def choose(
-    task: nn.Module, phases: list[Phase], lazy: Collection[str], config: Config, world: World, decisions: dict[str, Any]
+    task: nn.Module,
+    phases: list[Phase],
+    lazy: Collection[str],
+    config: Config,
+    parallelism: Parallelism,
+    decisions: dict[str, Any],
 ) -> None:
     """A collective, at the first start. Weights that were `lazy` cannot be built again without the training data."""
     trained = {id(p) for phase in phases for p in phase.module.parameters() if p.requires_grad}
     weights = {key: value for key, value in task.state_dict(keep_vars=True).items() if is_hashable(value)}
     trained |= {id(weights[key]) for key in lazy if key in weights}
     base = {key: value for key, value in weights.items() if id(value) not in trained}
-    frozen, whole = (sum(tensor.nbytes for tensor in each.values()) for each in (base, weights))
+    frozen, whole = (
+        sum(tensor.numel() * tensor.dtype.itemsize for tensor in each.values()) for each in (base, weights)
+    )
     sizes = f"{frozen / 1e6:,.1f} of the {whole / 1e6:,.1f} MB"
     if config.checkpoint.weights == "trainable":
         caches = {k: b for k, b in unsaved_buffers(task).items() if is_hashable(b) and b.nbytes > _SMALLEST_CACHE_BYTES}
-        decisions[KEY] = _hashes(base | caches, world)
+        spread = {key: value for key, value in parallelism.whole_weights(task).items() if key in base}
+        decisions[KEY] = _hashes(spread | caches, parallelism.world)
         logger.info(
             "Model files leave out %s of the weights while they stay unchanged. A resume or an export needs them built "
             "again, the same%s.",
@@ -52,6 +60,15 @@ def choose(
         logger.info(
             "%s in each model file are frozen. A new run with checkpoint.weights=trainable would leave them out.", sizes
         )
+
+
+def check(task: nn.Module, left_out: Mapping[str, str], parallelism: Parallelism) -> None:
+    """A collective. For a task that was on the meta device while it was loaded."""
+    now = parallelism.whole_weights(task)
+    hashes = _hashes({key: now[key] for key in left_out if key in now}, parallelism.world)
+    with parallelism.world.together():
+        if other := [key for key in left_out if hashes.get(key) != left_out[key]]:
+            raise other_base(other, len(left_out))
 
 
 def unchanged(

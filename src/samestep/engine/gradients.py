@@ -18,8 +18,8 @@ from samestep.engine.buffers import BufferChanges
 from samestep.engine.flags import StepFlags
 from samestep.engine.scale import GradientScale, Scalar, Weight
 from samestep.engine.side_results import SideResults
+from samestep.engine.weighing import leave_out_if_zero, weigh, weighed_copies
 from samestep.optim.accumulation import Gradients
-from samestep.parallel import tree
 from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms
 from samestep.parallel.overlap import sending_early
 from samestep.parallel.parallelism import FullySharded, Parallelism
@@ -76,13 +76,14 @@ class GradientSum:
         keeps_side_results: bool = False,
         update_writes_gradients: bool = True,
     ) -> None:
-        self._parameters, self._num_micro_batches = parameters, num_micro_batches
+        self._parameters = parameters
         self._scale, self._parallelism, self._world = scale, parallelism, parallelism.world
         self._keeps_side_results = keeps_side_results
         self._whole = [parameter for parameter in parameters if not is_sharded(parameter)]
-        self._positions = tree.share(num_micro_batches, self._world.rank, self._world.size)
+        self._shares = parallelism.shares(num_micro_batches)
+        has_several = len(self._shares.of(self._world.rank)) > 1
         # With several processes, the update works on the exchange's copies.
-        self._writes_gradients = len(self._positions) > 1 or (self._world.size == 1 and update_writes_gradients)
+        self._writes_gradients = has_several or (self._world.size == 1 and update_writes_gradients)
         self._axes = torch.eye(3, dtype=scale.dtype, device=self._world.device).unbind()
         self._exchanges: dict[bool, tuple[list[Any], Exchange]] = {}
 
@@ -91,10 +92,10 @@ class GradientSum:
         self._updates = updates
         self._trained = [parameter for parameter in self._whole if parameter.requires_grad] if updates else []
         self._exchange = self._exchange_for(self._trained, buffer_terms)
-        self._gradients = LocalSum(self._num_micro_batches, self.is_exact)
-        self._other_terms = LocalSum(self._num_micro_batches, self.is_exact)
+        self._gradients = LocalSum(self._shares, self._world.rank, self.is_exact)
+        self._other_terms = LocalSum(self._shares, self._world.rank, self.is_exact)
         self._side, self._losses = SideResults(), list[MicroBatchLoss]()
-        self._is_weighted = self._has_outputs = False
+        self._is_weighted = self._has_outputs = self._is_late = False
         for parameter in self._parameters if updates else ():
             parameter.grad = None
 
@@ -109,7 +110,7 @@ class GradientSum:
             # In lockstep, backward has collectives of its own, and the order of all must be the same everywhere.
             num_early = 0 if self._parallelism.in_lockstep else len(trained)
             num_counts = 3 + StepFlags.LENGTH  # see `all_reduce`
-            exchange = Exchange(self._world, like, self._num_micro_batches, self.is_exact, num_counts, num_early)
+            exchange = Exchange(self._world, like, self._shares, self.is_exact, num_counts, num_early)
             self._exchanges[self._updates] = known = (key, exchange)
         return known[1]
 
@@ -139,7 +140,7 @@ class GradientSum:
             return [None for _ in _take_gradients(self._trained)]
         if self._writes_gradients or weight.factor is not None:
             _separate_gradients(self._trained)
-        return _weigh(_take_gradients(self._trained), weight.factor)
+        return weigh(_take_gradients(self._trained), weight.factor)
 
     def add(self, micro: MicroBatch, result: LossResult, weight: Weight, buffer_changes: BufferChanges) -> None:
         """All that a micro-batch gives beside its gradients."""
@@ -149,7 +150,7 @@ class GradientSum:
             self._other_terms.add(micro.position, [None] * (len(buffer_changes.terms) + 1))
             return
         terms = [*buffer_changes.terms, self._loss_terms(result.loss, weight.value)]
-        self._other_terms.add(micro.position, _leave_out_if_zero(terms, weight.value))
+        self._other_terms.add(micro.position, leave_out_if_zero(terms, weight.value))
         if (buffer_changes.sums or buffer_changes.records) and weight.value != 0:
             self._side.add(micro.position, buffer_changes.sums, buffer_changes.records)
         if self._updates:
@@ -170,14 +171,14 @@ class GradientSum:
 
     def all_reduce(self, flags: StepFlags) -> Summed:
         """A collective. It raises the errors that any process has deferred."""
-        parts = self._exchange.nothing(self._positions) if self._world.has_failed else self._own_parts()
+        parts = self._exchange.nothing() if self._world.has_failed else self._own_parts()
         counts = [self._is_weighted, self._has_outputs, bool(self._side), *flags.own_counts()]
-        totals, (is_weighted, has_outputs, has_side, *flag_totals) = self._exchange.sum(parts, counts)
+        totals, (is_weighted, has_outputs, has_side, *flag_totals) = self._exchange.sum(
+            parts, counts, is_late=self._is_late
+        )
         del parts
         flags.set_totals(flag_totals)
-        sums, records = (
-            self._side.combine(self._world, self._num_micro_batches, self.is_exact) if has_side else ({}, {})
-        )
+        sums, records = self._side.combine(self._world, self._shares, self.is_exact) if has_side else ({}, {})
         gradients, (*buffer_terms, loss_terms) = totals[: len(self._trained)], totals[len(self._trained) :]
         loss_terms = torch.zeros_like(self._axes[0]) if loss_terms is None else loss_terms
         weight, weighted_loss, count = loss_terms.tolist() if self._scale.uses_numbers else loss_terms.clone().unbind()
@@ -240,12 +241,10 @@ class RunningSum(GradientSum):
             _separate_gradients(self._trained)
             self._has_pile = True
 
-    def _take_some(self, indices: list[int], weight: Weight) -> Terms:
+    def _take_some(self, indices: list[int], weight: Weight) -> list[Terms]:
         """This process's whole sums for some parameters, while the last backward pass goes on."""
         latest = _take_gradients([self._trained[index] for index in indices])
-        if weight.factor is not None:  # the rest of the backward pass may still read this memory
-            latest = _weigh([None if gradient is None else gradient.clone() for gradient in latest], weight.factor)
-        return add_terms(self._gradients.take_some(indices), latest)
+        return [add_terms(self._gradients.take_some(indices), weighed_copies(latest, weight.factor))]
 
 
 class TreeSum(GradientSum):
@@ -256,7 +255,21 @@ class TreeSum(GradientSum):
     @contextlib.contextmanager
     def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
         self._before_backward(micro, weight)
-        yield
+        sent: list[tuple[nn.Parameter, Tensor, int]] = []
+
+        def preview(indices: list[int]) -> list[Terms]:
+            """The gradients stay where they are, since all must be summed again if one of them still changes."""
+            parameters = [self._trained[index] for index in indices]
+            sent.extend((p, p.grad, p.grad._version) for p in parameters if p.grad is not None)
+            latest = weighed_copies([_dense(p.grad, p) for p in parameters], weight.factor)
+            return self._gradients.preview(indices, micro.position, latest)
+
+        if is_last and self._exchange.early_buckets:
+            with sending_early(self._exchange, self._trained, preview):
+                yield
+            self._is_late = any(p.grad is not gradient or gradient._version != then for p, gradient, then in sent)
+        else:
+            yield
         self._gradients.add(micro.position, self._take_weighted(weight))
 
 
@@ -271,22 +284,33 @@ class ShardedSum(GradientSum):
         self._shard_gradients: Terms = [None] * len(self._sharded)
         for parameter in self._parameters if updates else ():
             self._parallelism.local_shard(parameter).grad = None
+        self._parallelism.reduction.begin(self._shares)
 
     @contextlib.contextmanager
     def collect(self, micro: MicroBatch, weight: Weight, *, is_last: bool) -> Iterator[None]:
         self._before_backward(micro, weight)
-        yield
+        with self._parallelism.reduction.turn():
+            yield
         self._gradients.add(micro.position, self._take_weighted(weight))
         self._shard_gradients = add_terms(self._shard_gradients, self._parallelism.end_pass(self._sharded))
 
     def _with_parameters(self, gradients: Terms) -> list[tuple[nn.Parameter, Tensor | None]]:
         shards, self._shard_gradients = self._shard_gradients, []
-        own = map(self._parallelism.local_shard, self._sharded)
-        return [*super()._with_parameters(gradients), *zip(own, shards, strict=True)]
+        self._parallelism.reduction.end([shard for shard in shards if shard is not None])
+        found = dict(zip([*self._trained, *self._sharded], [*gradients, *shards], strict=True))
+        return [(self._parallelism.local_shard(p), found[p]) for p in self._parameters if p in found]
+
+
+class ShardedTreeSum(ShardedSum):
+    """For both. `parallel/reduction.py` has the tree for the shards."""
+
+    is_exact = True
 
 
 def choose_gradient_sum(parallelism: Parallelism, bitwise: bool) -> type[GradientSum]:
-    return ShardedSum if isinstance(parallelism, FullySharded) else TreeSum if bitwise else RunningSum
+    if isinstance(parallelism, FullySharded):
+        return ShardedTreeSum if bitwise else ShardedSum
+    return TreeSum if bitwise else RunningSum
 
 
 def _named(values: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -300,22 +324,6 @@ def _of_losses(combined: dict[Any, Any]) -> dict[str, Any]:
 
 def _of_buffers(combined: dict[Any, Any]) -> dict[Any, Any]:
     return {key: value for key, value in combined.items() if key[0] != "loss"} if combined else combined
-
-
-def _weigh(gradients: Terms, factor: Scalar | None) -> Terms:
-    if factor is None:
-        return gradients
-    if present := [gradient for gradient in gradients if gradient is not None]:
-        torch._foreach_mul_(present, factor)
-    return _leave_out_if_zero(gradients, factor)
-
-
-def _leave_out_if_zero(terms: Terms, weight: Scalar) -> Terms:
-    """For a weight that stays on the device. Adding -0.0 changes no bit, and it replaces any NaN."""
-    if isinstance(weight, Tensor):
-        for term in (term for term in terms if term is not None):
-            term.masked_fill_(weight == 0, -0.0)
-    return terms
 
 
 def _separate_gradients(parameters: list[nn.Parameter]) -> None:

@@ -1,6 +1,7 @@
 """What `encode` returned for each micro-batch, joined over the whole batch on every process."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,7 @@ def _under(name: Any) -> str:
     return "" if name is None else f" as {name!r}"
 
 
-def all_gather(own: list[Encoding], world: World) -> list[Encoding]:
+def all_gather(own: list[Encoding], world: World, *, in_turn: bool = False) -> list[Encoding]:
     """A collective: those of all processes, in the batch's order. It raises the errors that any has deferred."""
     if world.size == 1:
         world.raise_failures()
@@ -73,7 +74,13 @@ def all_gather(own: list[Encoding], world: World) -> list[Encoding]:
     rows = row.new_empty(world.size, width)
     if width:
         world.all_gather(rows, row)
-    return [encoding for listed, row in zip(outlines, rows, strict=True) for encoding in _views(listed or [], row)]
+    by_rank = [_views(listed or [], row) for listed, row in zip(outlines, rows, strict=True)]
+    return [
+        encoding
+        for some in (zip_longest(*by_rank) if in_turn else by_rank)
+        for encoding in some
+        if encoding is not None
+    ]
 
 
 def _outlined(encoding: Encoding) -> Encoding:

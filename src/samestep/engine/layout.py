@@ -1,12 +1,11 @@
 """Whether `memory_format: auto` makes a task channels-last. That is tried once, and stored."""
 
-import copy
 import logging
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from samestep.config.schema import Config
@@ -15,7 +14,7 @@ from samestep.cpu_kernels.layers import faster_layers
 from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, shares_memory, would_gain
 from samestep.data.batches import map_tensors
 from samestep.engine.buffers import Buffers
-from samestep.engine.trial import Trial
+from samestep.engine.trial import Trial, copy_on_same_tensors
 from samestep.optim.optimizer import ELEMENTWISE
 from samestep.parallel.world import World
 from samestep.task import Phase
@@ -85,10 +84,8 @@ def _suits_channels_last(trial: Trial, config: Config, world: World) -> bool:
 def _try(
     trial: Trial, batch: Any, buffers: Buffers, device: torch.device, *, is_tuned: bool
 ) -> tuple[list[float], list[_Draw]]:
-    """The losses of a copy of the task that shares its tensors, so that the task's own attributes see no pass."""
-    held = (v for m in trial.task.modules() for own in (m.__dict__, m._parameters, m._buffers) for v in own.values())
-    shared = {id(value): value for value in held if isinstance(value, Tensor | np.ndarray) and _is_shared(value)}
-    task: Any = copy.deepcopy(trial.task, shared)
+    """The losses of a copy of the task, and what it drew."""
+    task = copy_on_same_tensors(trial.task)
     buffers.snapshot()
     try:
         with faster_layers(task, keeps_dropout_masks=is_tuned), _NotingDraws(device) as noting:
@@ -97,11 +94,6 @@ def _try(
     finally:
         buffers.restore()
         buffers.release()
-
-
-def _is_shared(value: Any) -> bool:
-    """Small plain tensors are copied, since a pass may add to them, as it does to a metric's state."""
-    return isinstance(value, nn.Parameter) or getattr(value, "grad_fn", None) is not None or value.nbytes > 1 << 20
 
 
 class _NotingDraws(TorchFunctionMode):

@@ -16,4 +16,4 @@ def give_up_layout_or_raise(error: Exception, run: Run, state: TrainState, micro
     state.give_up_layout()
     with run.world.defer_errors():
         for micro in micro_batches:  # the loss may have changed them in place
-            micro.batch = run.batches.read(state.step, micro.position)
+            micro.batch, micro.copier = run.batches.read(state.step, micro.position), None

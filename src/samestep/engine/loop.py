@@ -316,6 +316,11 @@ class Loop:
                 about, unlogged_sums, run.parallelism, is_writer=checkpointer.is_writer
             )
             checkpointer.save(
-                self._progress.step, parts, keep_forever=self._keeps_next_save, in_background=in_background
+                self._progress.step,
+                parts,
+                keep_forever=self._keeps_next_save,
+                in_background=in_background,
+                num_shards=run.parallelism.num_shards,
+                constants=self._state.constants(),
             )
             self._owes_save = self._keeps_next_save = False

@@ -25,7 +25,7 @@ class Losses:
         """Before a step's passes, on every process. It may be a collective."""
 
     def forward(self, micro: MicroBatch) -> LossResult:
-        return LossResult(self._loss(*loss_arguments(self._phase, micro.batch, micro.outputs)), self._phase.name)
+        return LossResult(self._loss(*loss_arguments(self._phase, micro.on_device(), micro.outputs)), self._phase.name)
 
     def backward(self, loss: Tensor, micro: MicroBatch) -> None:
         self._scale.before_backward(loss, micro).backward()

@@ -85,7 +85,7 @@ def _check(model: nn.Module, given: dict[str, Any], trial: Trial) -> None:
 def _attends_across(model: nn.Module, given: dict[str, Any]) -> bool:
     """Whether the outputs for a second document change with the tokens of the first."""
     positions = given["position_ids"]
-    ids = torch.arange(1, 9, device=positions.device).repeat(min(len(positions), 2), 1)
+    ids = torch.arange(1, 9, device=next(model.parameters()).device).repeat(min(len(positions), 2), 1)
     others = {key: given[key] for key in ("use_cache",) if key in given} | {"position_ids": (ids - 1) % 4}
     others |= {} if given.get("attention_mask") is None else {"attention_mask": torch.ones_like(ids)}
     first, second = (model(input_ids=each, **others)[0][:, 4:] for each in (ids, torch.where(ids > 4, ids, ids + 4)))

@@ -19,8 +19,9 @@ from samestep.engine.flags import Intervals, StepFlags
 from samestep.engine.metrics import TrainMetrics
 from samestep.engine.run import RunSpec
 from samestep.engine.skips import SkippedUpdates
-from samestep.engine.start import Stored, start
+from samestep.engine.start import start
 from samestep.engine.step import train_step
+from samestep.engine.stored import Stored
 from samestep.engine.update import UpdateResult
 from samestep.errors import RunError
 from samestep.launch.resources import default_cache_bytes

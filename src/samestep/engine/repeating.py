@@ -16,7 +16,7 @@ from samestep.data.source import MicroBatch
 
 def copy_of(micro: MicroBatch) -> MicroBatch:
     """The task's code may change its batch, as `batch.pop("labels")` and `images /= 255` do."""
-    return replace(micro, batch=_copied(micro.batch), outputs=_copied(micro.outputs))
+    return replace(micro, batch=_copied(micro.on_device()), outputs=_copied(micro.outputs), copier=None)
 
 
 def _copied(value: Any) -> Any:

@@ -35,6 +35,8 @@ class RunSpec:
     """Whether hosts that do not share the run folder keep one each."""
     build_as_format_1: Callable[[], Job] | None = None
     """Set if a run that began in format 1 would have other data."""
+    is_last_use: bool = False
+    """Whether nothing needs the task after this, so that an evaluation may shard it."""
 
     def __post_init__(self) -> None:
         if monitor := self.job.monitor_in_place_of.get(self.config.eval.monitor or ""):

@@ -15,12 +15,13 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.storage import Storage, find_checkpoint, open_storage
 from samestep.config.changes import compare_settings, without_harmless
 from samestep.data.cache import shared_cache
-from samestep.engine import checks
+from samestep.engine import checks, gpu_advice
 from samestep.engine.as_begun import as_begun
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.loop import Loop
 from samestep.engine.run import RunSpec
-from samestep.engine.start import Started, Stored, start
+from samestep.engine.start import Started, start
+from samestep.engine.stored import Stored
 from samestep.errors import InputError, RunError, Stopped, describe
 from samestep.fileio.streams import guarded_output
 from samestep.launch.causes import naming_causes
@@ -114,7 +115,7 @@ class Session:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         watch = self._world.watchdog.watching(self._spec.config.timeout.seconds)
-        with guarded_output(), naming_causes():
+        with self._world.keeping_step(), guarded_output(), naming_causes():
             check_room(0, 1, self._spec.config.threads)
             with watch if self._is_watched else contextlib.nullcontext():
                 yield
@@ -279,6 +280,7 @@ class Session:
     def _announce(self, loaded: _InMemory, log: RunLog) -> None:
         (run, state, changes), world = loaded.started, self._world
         checks.announce(self._spec.job, run.config, run.size, run.batches.num_samples, run.resources, world.device)
+        gpu_advice.advise(state.task, run.config, world)
         if resumed := loaded.checkpoint_identity is not None:
             logger.info("Resuming from step %d.", state.step)
         log.start(state.step, without_harmless(run.config.plain()), run.resources, resumed=resumed)

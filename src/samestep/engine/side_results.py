@@ -19,7 +19,7 @@ from samestep.parallel.world import World
 class SideResults:
     def __init__(self) -> None:
         self._sums: dict[int, dict[Any, Tensor]] = {}
-        self._gathered: list[dict[Any, Any]] = []
+        self._gathered: list[tuple[int, dict[Any, Any]]] = []
 
     def __bool__(self) -> bool:
         return bool(self._sums)
@@ -27,13 +27,14 @@ class SideResults:
     def add(self, position: int, sums: Mapping[Any, Any], gather: Mapping[Any, Any]) -> None:
         if sums or gather:
             self._sums.setdefault(position, {}).update({name: _summable(value) for name, value in sums.items()})
-            self._gathered.append(detached(gather))
+            self._gathered.append((position, detached(gather)))
 
-    def combine(self, world: World, micro_batches: int, exact: bool) -> tuple[dict[Any, Tensor], dict[Any, Any]]:
+    def combine(self, world: World, shares: tree.Shares, exact: bool) -> tuple[dict[Any, Tensor], dict[Any, Any]]:
         """A collective. Idle processes do not know what there is to add, so the shapes go round first."""
         shapes = {(name, v.shape, v.dtype): None for sums in self._sums.values() for name, v in sums.items()}
-        own = [gathered for gathered in self._gathered if gathered]
+        own = [(position, gathered) for position, gathered in self._gathered if gathered]
         shapes, records = world.fold((shapes, on_cpu(own)), lambda a, b: (a[0] | b[0], a[1] + b[1]))
+        records = [gathered for _, gathered in sorted(records, key=lambda record: record[0])]
         like: dict[Any, Tensor] = {}
         pieces: dict[Any, list[Any]] = {}
         with world.together():
@@ -46,11 +47,11 @@ class SideResults:
             joined = {name: to_device(join_records(values), world.device) for name, values in pieces.items()}
         if not like:
             return {}, joined
-        local = LocalSum(micro_batches, exact)
-        for position in tree.share(micro_batches, world.rank, world.size):
+        local = LocalSum(shares, world.rank, exact)
+        for position in shares.of(world.rank):
             sums = self._sums.pop(position, {})
             local.add(position, [sums[name].to(world.device) if name in sums else None for name in like])
-        totals, _ = Exchange(world, list(like.values()), micro_batches, exact).sum(local.take(), [])
+        totals, _ = Exchange(world, list(like.values()), shares, exact).sum(local.take(), [])
         return {name: total for name, total in zip(like, totals, strict=True) if total is not None}, joined
 
 

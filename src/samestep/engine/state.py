@@ -35,7 +35,7 @@ from samestep.optim.optimizer import Optimizer
 from samestep.parallel.parallelism import Parallelism
 from samestep.parallel.shards import local_part
 from samestep.strides import Strides, strides_to_keep
-from samestep.task import Task
+from samestep.task import Task, has_hook
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +119,11 @@ class TrainState:
     def _weights(self, which: str, parallelism: Parallelism, left_out: dict[str, LeftOut]) -> Encoded:
         module = self.ema.module if which == "ema" and self.ema is not None else self.task
         return encode(frozen_base.replaced(parallelism.whole_weights(module), left_out))
+
+    def constants(self) -> Iterator[Tensor]:
+        """Frozen weights, where no hook and no average can write to them."""
+        if self.ema is None and not any(has_hook(self.task, hook) for hook in ("before_step", "after_update")):
+            yield from (local_part(parameter) for parameter in self.task.parameters() if not parameter.requires_grad)
 
     def checkpoint_parts(
         self, about: dict[str, Any], unlogged_sums: dict[int, Any], parallelism: Parallelism, *, is_writer: bool
@@ -221,7 +226,7 @@ def load_module(
     for key, buffer in unsaved_buffers(module).items():
         if (value := unsaved.get(key.lstrip("."))) is not None and value.shape == buffer.shape:
             path, _, name = key.rpartition(".")
-            set_buffer(module.get_submodule(path), name, value.to(buffer.device, buffer.dtype), is_persistent=False)
+            set_buffer(module.get_submodule(path), name, value.to(buffer.dtype), is_persistent=False)
 
 
 def non_finite_parameters(task: nn.Module) -> set[str]:

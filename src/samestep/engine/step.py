@@ -91,6 +91,8 @@ def forward_backward(
                 if total.needs_backward(result.loss, weight):
                     phase.losses.backward(result.loss, micro)
             total.add(micro, result, weight, buffers.take_changes(is_first=micro.is_first))
+            if phase is state.phases[-1]:
+                micro.free_copy()
 
     run.stopwatch.switch("exchange")
     summed = total.all_reduce(flags)

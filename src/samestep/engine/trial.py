@@ -1,11 +1,13 @@
 """Forward passes before the first step, for what only trying can tell."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -24,6 +26,17 @@ _MOST_TRIES = 64
 
 def lazy_weights(task: nn.Module) -> list[str]:
     return [name for name, tensor in chain(task.named_parameters(), task.named_buffers()) if is_lazy(tensor)]
+
+
+def copy_on_same_tensors(task: nn.Module) -> Any:
+    """For a pass that the task's own attributes must not see."""
+    held = (v for m in task.modules() for own in (m.__dict__, m._parameters, m._buffers) for v in own.values())
+    return copy.deepcopy(task, {id(v): v for v in held if isinstance(v, Tensor | np.ndarray) and _is_shared(v)})
+
+
+def _is_shared(value: Any) -> bool:
+    """Small plain tensors are copied, since a pass may add to them, as it does to a metric's state."""
+    return isinstance(value, nn.Parameter) or getattr(value, "grad_fn", None) is not None or value.nbytes > 1 << 20
 
 
 def is_layout_to_blame(error: Exception, layout: ChannelsLast, world: World) -> bool:
@@ -70,7 +83,7 @@ class Trial:
                 "Call their layers once in the recipe, or give them their sizes."
             )
 
-    def check_single_sample(self, step: int, buffers: Buffers, micro_batch_size: int | None) -> None:
+    def check_single_sample(self, step: int, buffers: Buffers) -> None:
         """Batch norm takes one sample if it has several positions, as an image has."""
         sizes = self.micro_batch_sizes
         if sizes[-1] > 1 or not any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.task.modules()):
@@ -82,7 +95,7 @@ class Trial:
             if "more than 1 value per channel" not in str(error):
                 return  # the loss may need `before_step`; a real fault shows in the first step
             raise InputError(
-                f"batch_size {sum(sizes)} with micro_batch_size {micro_batch_size} gives a "
+                f"batch_size {sum(sizes)} with micro_batch_size {sizes[0]} gives a "
                 "micro-batch of one sample, and the task's batch norm needs more than one value for each channel.\n"
                 "Choose sizes that leave at least two samples in every micro-batch."
             ) from None

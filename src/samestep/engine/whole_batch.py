@@ -59,7 +59,7 @@ class WholeBatchLosses(Losses):
                 with autocast():
                     encoding = self._encode_ahead(micro, keep=self._keeps_graphs and micro is micro_batches[0])
                 own += [] if micro.is_padding else [encoding]
-        self._encodings = joining.all_gather(own[::-1], self._world)
+        self._encodings = joining.all_gather(own[::-1], self._world, in_turn=self._parallelism.deals_in_turn)
         if micro_batches:
             seed(step, "whole batch", self._phase.name)
             self._differentiate(autocast, has_first=micro_batches[0].is_first)
@@ -84,7 +84,7 @@ class WholeBatchLosses(Losses):
         return {name: leaf(value) if isinstance(value, Tensor) else value for name, value in encoding.items()}
 
     def _call_encode(self, micro: MicroBatch) -> Encoding:
-        returned = self._encode(*loss_arguments(self._phase, micro.batch, micro.outputs))
+        returned = self._encode(*loss_arguments(self._phase, micro.on_device(), micro.outputs))
         return joining.as_encoding(returned, self._phase.name)
 
     def _differentiate(self, autocast: Autocast, *, has_first: bool) -> None:

@@ -44,7 +44,7 @@ def _run(
         with naming_causes():
             check_room(0, rank_info.size)
             world = connect(rank_info, device)
-            with world.watchdog.watching(timeout_seconds):
+            with world.keeping_step(), world.watchdog.watching(timeout_seconds):
                 return work(world)
     except Stopped:
         return STOPPED

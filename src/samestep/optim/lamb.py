@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.optim.fused import by_dtype, descend, laid_out_as
+from samestep.optim.fused import Extents, by_dtype, descend, ends_as_in_whole, laid_out_as
 
 
 def whole_norms(tensors: list[Tensor]) -> Tensor:
@@ -29,6 +29,8 @@ class Lamb(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self.norms: Callable[[list[Tensor]], Tensor] = whole_norms
         """Replaced where each process holds only a part of every tensor."""
+        self.extents: Extents | None = None
+        """Set where those parts must get the bits of whole tensors."""
         self.grad_norm: Tensor | None = None
         """The norm of all gradients, if the caller knows it; this optimiser may hold only some of them."""
         self.found_inf: Tensor | None = None
@@ -40,14 +42,15 @@ class Lamb(torch.optim.Optimizer):
         if norm is None and (found := [p.grad for g in self.param_groups for p in g["params"] if p.grad is not None]):
             norm = torch.linalg.vector_norm(self.norms(found))
         divisor = (norm / limit).clamp(min=1) if limit and norm is not None else None
+        as_whole = self.norms is whole_norms or self.extents is not None
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + (1 if self.found_inf is None else 1 - self.found_inf.long())
             others = []
             for parameter in (p for p in group["params"] if p.grad is not None):
                 if not (state := self.state[parameter]):
                     state.update(exp_avg=torch.zeros_like(parameter), exp_avg_sq=torch.zeros_like(parameter))
-                if self.found_inf is None and self.norms is whole_norms and _suits_fused_kernel(parameter):
-                    _update_in_cache(group, divisor, parameter, state)
+                if self.found_inf is None and as_whole and _suits_fused_kernel(parameter):
+                    self._update_in_cache(group, divisor, parameter, state)
                 else:
                     others.append(parameter)
             if self.found_inf is not None:
@@ -61,6 +64,17 @@ class Lamb(torch.optim.Optimizer):
         for group in (group for group in stored["param_groups"] if "step" in group):
             group["step"] = int(group["step"])  # it may have been counted on the device
         return stored
+
+    def _update_in_cache(
+        self, group: dict[str, Any], divisor: Tensor | None, parameter: Any, state: dict[str, Tensor]
+    ) -> None:
+        """On the CPU, one tensor at a time is thrice as fast."""
+        move = parameter * decay if (decay := group["weight_decay"]) else torch.zeros_like(parameter)
+        scale = None if divisor is None or divisor == 1 else divisor.float()
+        extents = {move: self.extents[parameter]} if self.extents and parameter in self.extents else {}
+        _add_directions(group, [move], [parameter], [state], torch.tensor(float(group["step"])), scale, None, extents)
+        size, length = self.norms([parameter, move]).tolist() if decay else (0, 0)
+        parameter.add_(move, alpha=-group["lr"] * (size / length if size > 0 and length > 0 else 1))
 
     def _update_or_skip(
         self, group: dict[str, Any], parameters: list[Any], divisor: Tensor | None, found_inf: Tensor
@@ -85,7 +99,10 @@ class Lamb(torch.optim.Optimizer):
         squares = [self.state[parameter]["exp_avg_sq"] for parameter in parameters]
         gradients: Any = [parameter.grad for parameter in parameters]
         if divisor is not None:
-            gradients = torch._foreach_div(gradients, divisor)
+            # A weight without dimensions would take the divisor's type.
+            gradients = [
+                each.to(p.dtype) for each, p in zip(torch._foreach_div(gradients, divisor), parameters, strict=True)
+            ]
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
@@ -108,15 +125,6 @@ def _suits_fused_kernel(parameter: Any) -> bool:
     return parameter.is_cpu and parameter.dtype == torch.float32 and is_dense
 
 
-def _update_in_cache(group: dict[str, Any], divisor: Tensor | None, parameter: Any, state: dict[str, Tensor]) -> None:
-    """On the CPU, one tensor at a time is thrice as fast."""
-    move = parameter * decay if (decay := group["weight_decay"]) else torch.zeros_like(parameter)
-    scale = None if divisor is None or divisor == 1 else divisor.float()
-    _add_directions(group, [move], [parameter], [state], torch.tensor(float(group["step"])), scale, None)
-    size, length = whole_norms([parameter, move]).tolist() if decay else (0, 0)
-    parameter.add_(move, alpha=-group["lr"] * (size / length if size > 0 and length > 0 else 1))
-
-
 def _add_directions(
     group: dict[str, Any],
     moves: list[Tensor],
@@ -125,22 +133,26 @@ def _add_directions(
     step: Tensor,
     scale: Tensor | None,
     found_inf: Tensor | None,
+    extents: Extents | None = None,
 ) -> None:
     """Adam with a rate of -1 adds its direction to each move. It divides the gradients by `scale`, in place."""
-    torch._fused_adam_(
-        moves,
-        [laid_out_as(parameter, parameter.grad) for parameter in parameters],
-        [state["exp_avg"] for state in states],
-        [state["exp_avg_sq"] for state in states],
-        [],
-        [step] * len(moves),
-        lr=-1.0,
-        beta1=group["betas"][0],
-        beta2=group["betas"][1],
-        weight_decay=0.0,
-        eps=group["eps"],
-        amsgrad=False,
-        maximize=False,
-        grad_scale=scale,
-        found_inf=found_inf,
-    )
+    gradients = [laid_out_as(parameter, parameter.grad) for parameter in parameters]
+    columns = [moves, gradients, *([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq"))]
+    with ends_as_in_whole(columns, extents or {}) as (moves, gradients, means, squares):
+        torch._fused_adam_(
+            moves,
+            gradients,
+            means,
+            squares,
+            [],
+            [step] * len(moves),
+            lr=-1.0,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=0.0,
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+            grad_scale=scale,
+            found_inf=found_inf,
+        )

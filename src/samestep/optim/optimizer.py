@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from samestep.errors import InputError, suggest
 from samestep.optim.accumulation import Accumulator, Gradients
-from samestep.optim.fused import Fused
+from samestep.optim.fused import Extents, Fused
 from samestep.optim.lamb import Lamb
 from samestep.optim.lars import Lars
 from samestep.optim.settings import OPTIMIZER_KEYS, GroupSettings, OptimizerSettings, is_import_path
@@ -30,6 +30,8 @@ class Sharding:
 
     partitioned: Callable[..., Any] | None = None
     norms: Callable[[list[Tensor]], Tensor] | None = None
+    extents: Extents | None = None
+    """Given where a shard's update must have the bits of the whole tensor's."""
     rank: int = 0
     size: int = 1
     broadcast: Callable[[list[Any], int], None] = lambda tensors, source: None
@@ -167,11 +169,11 @@ class NamedOptimizer(Optimizer):
         self.skips_itself = has_kernels and self.accumulator is None
         if (
             self.is_fused
-            and sharding is None
+            and (sharding is None or sharding.partitioned is None)
             and not settings.args
             and len({p.dtype for p in parameters.values()}) == 1
         ):
-            factory = functools.partial(Fused, settings.name)
+            factory = functools.partial(Fused, settings.name, extents=sharding.extents if sharding else None)
         members: dict[tuple[float, float | None], list[str]] = {}
         for name, parameter in parameters.items():
             group = groups[name]
@@ -191,6 +193,8 @@ class NamedOptimizer(Optimizer):
         self._inner: Any = self._outer.optim if partitioned else self._outer
         if sharding is not None and sharding.norms is not None and isinstance(self._inner, Lamb | Lars):
             self._inner.norms = sharding.norms
+            if isinstance(self._inner, Lamb):
+                self._inner.extents = sharding.extents
         # From here on, only those that this process updates.
         names = {parameter: name for name, parameter in parameters.items()}
         self._parameters = {names[p]: p for group in self._inner.param_groups for p in group["params"]}

@@ -19,7 +19,7 @@ class SharedStatistics(TorchFunctionMode):
     def __init__(self, world: World, group_size: int) -> None:
         super().__init__()
         self._world = world
-        self._group = world.subgroup(group_size)
+        self._group, self._group_size = world.subgroup(group_size), group_size
         self._is_enabled = False
         self.gradient_factor: Tensor | float = 1.0
         """What this process will multiply the gradients of its present micro-batch by, after backward."""
@@ -47,6 +47,20 @@ class SharedStatistics(TorchFunctionMode):
         self._world.all_reduce(tensor, self._group)
         return tensor
 
+    def gather(self, row: Tensor) -> Tensor:
+        self._world.all_gather(rows := row.new_empty(self._group_size, len(row)), row, self._group)
+        return rows
+
+    def add_up_gradient(self, gradient: Tensor) -> Tensor:
+        """Gradients cross between micro-batches here, so each must carry its weight across."""
+        factor = self.gradient_factor
+        if isinstance(factor, Tensor):
+            is_zero = factor == 0
+            return (self.add_up((gradient * factor).masked_fill_(is_zero, 0)) / factor).masked_fill_(is_zero, 0)
+        if factor == 0:
+            return self.add_up(torch.zeros_like(gradient)).zero_()
+        return self.add_up(gradient) if factor == 1 else self.add_up(gradient * factor) / factor
+
     def _batch_norm(
         self,
         input: Tensor,
@@ -60,6 +74,8 @@ class SharedStatistics(TorchFunctionMode):
     ) -> Tensor:
         if not training or not self._is_enabled:
             return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+        if input.is_cuda:
+            return _OnGpu.apply(input, weight, bias, running_mean, running_var, momentum, eps, self)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         own_variance, own_mean = (s.double() for s in torch.var_mean(wide, [0, *range(2, wide.dim())], correction=0))
         moments = torch.stack([torch.ones_like(own_mean), own_mean, own_variance + own_mean.square()])
@@ -85,8 +101,52 @@ class _AddUp(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        # Gradients cross between micro-batches here, so each must carry its weight across.
-        factor = context.shared.gradient_factor
-        factor = factor if isinstance(factor, Tensor) else gradient.new_full((), factor)
-        total = context.shared.add_up(torch.where(factor == 0, 0, gradient * factor))
-        return torch.where(factor == 0, 0, total / factor), None
+        return context.shared.add_up_gradient(gradient.clone(memory_format=torch.contiguous_format)), None
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    formats = (torch.channels_last, torch.channels_last_3d)
+    return tensor if any(tensor.is_contiguous(memory_format=each) for each in formats) else tensor.contiguous()
+
+
+class _OnGpu(torch.autograd.Function):
+    """With the fused kernels that `SyncBatchNorm` calls, which exist only for GPUs."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        momentum: float,
+        eps: float,
+        shared: SharedStatistics,
+    ) -> Tensor:
+        input, channels = _dense(input), input.shape[1]
+        mean, inverse = torch.batch_norm_stats(input, eps)
+        rows = shared.gather(torch.cat([mean, inverse, mean.new_full((1,), input.numel() // channels)]))
+        means, inverses, counts = rows.split([channels, channels, 1], 1)
+        whole_counts = counts[:, 0].to(torch.int32)
+        counts = counts[:, 0].to(counts.dtype if running_mean is None else running_mean.dtype)
+        mean, inverse = torch.batch_norm_gather_stats_with_counts(
+            input, means, inverses, running_mean, running_var, momentum, eps, counts
+        )
+        context.save_for_backward(input, weight, mean, inverse, whole_counts)
+        context.shared = shared
+        return torch.batch_norm_elemt(input, weight, bias, mean, inverse, eps)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (input, weight, mean, inverse, counts), wanted = context.saved_tensors, context.needs_input_grad[:3]
+        gradient, for_input = _dense(gradient), None
+        total, moment, for_weight, for_bias = torch.batch_norm_backward_reduce(
+            gradient, input, mean, inverse, weight, *wanted
+        )
+        if wanted[0]:
+            total, moment = context.shared.add_up_gradient(torch.stack([total, moment]))
+            scale = None if weight is None else weight.to(mean.dtype)
+            for_input = torch.batch_norm_backward_elemt(gradient, input, mean, inverse, scale, total, moment, counts)
+        return for_input, for_weight if wanted[1] else None, for_bias if wanted[2] else None, *[None] * 5

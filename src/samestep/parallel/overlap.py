@@ -11,9 +11,9 @@ from samestep.parallel.exchange import Exchange, Terms
 
 @contextlib.contextmanager
 def sending_early(
-    exchange: Exchange, parameters: list[nn.Parameter], take: Callable[[list[int]], Terms]
+    exchange: Exchange, parameters: list[nn.Parameter], take: Callable[[list[int]], list[Terms]]
 ) -> Iterator[None]:
-    """Around a process's last backward pass. `take` gives its whole sums for the parameters at some positions.
+    """Around a process's last backward pass. `take` gives its parts of the sums for the parameters at some positions.
 
     Buckets go strictly in order. One with an unused parameter never fills, and waits for the end with all later ones.
     """

@@ -7,15 +7,17 @@ process ever holds all of it.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from samestep.optim.optimizer import Optimizer, Sharding
+from samestep.parallel import tree
 from samestep.parallel.batch_norm import SharedStatistics
 from samestep.parallel.exchange import Terms
+from samestep.parallel.group import ShardingGroup, group_size
 from samestep.parallel.shards import Shards, is_sharded, local_part
 from samestep.parallel.spread import SpreadTensor
 from samestep.parallel.world import World
@@ -28,15 +30,18 @@ class Parallelism:
         """`explain` may turn an error from the task's code into one that names the fix."""
         self.world, self._explain = world, explain
         self._shared_statistics: SharedStatistics | None = None
+        self.deals_in_turn = False
+        self.num_shards = 1
+        """Of each parameter."""
         self.in_lockstep = False
         """Whether there are collectives inside a pass, so that no process may leave one out."""
+
+    def shares(self, num_micro_batches: int) -> tree.Shares:
+        return tree.Shares(num_micro_batches, self.world.size, self.deals_in_turn)
 
     def share_statistics(self, statistics: SharedStatistics | None) -> None:
         self._shared_statistics = statistics
         self.in_lockstep |= statistics is not None
-
-    def shard(self, task: nn.Module, units: Sequence[str]) -> None:
-        """A collective. Of `units`, only one at a time is whole."""
 
     # Running the task's code.
 
@@ -106,17 +111,24 @@ class Parallelism:
 class ShardedOptimizer(Parallelism):
     """Each process keeps the state of some parameters, updates those, and sends them to the others."""
 
+    def __init__(self, group: ShardingGroup, explain: Callable[[Exception], Exception]) -> None:
+        super().__init__(group.world, explain)
+        self._group = group
+
     def updating(self, *, has_collectives: bool = False) -> contextlib.AbstractContextManager[None]:
         return self.defer_errors(has_collectives=True)
 
     def optimizer_sharding(self) -> Sharding:
-        world = self.world
-        return Sharding(self._partition, rank=world.rank, size=world.size, broadcast=world.broadcast_tensors)
+        return Sharding(self._partition, rank=self._group.rank, size=self._group.size, broadcast=self._broadcast)
+
+    def _broadcast(self, tensors: list[Tensor], member: int) -> None:
+        group = self._group
+        self.world.broadcast_tensors(tensors, group.first + member, group.within if group.replicas > 1 else None)
 
     def _partition(self, optimizer_class: Any, groups: list[dict[str, Any]], **defaults: Any) -> Any:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        zero: Any = ZeroRedundancyOptimizer(groups, optimizer_class, self.world.device_group, **defaults)
+        zero: Any = ZeroRedundancyOptimizer(groups, optimizer_class, self._group.within, **defaults)
         zero._sync_params = functools.partial(self.world.collective, zero._sync_params)
         return zero
 
@@ -143,7 +155,7 @@ class ShardedOptimizer(Parallelism):
         outlines = world.gather(tree_map(outline, state["parameters"]))
         state["parameters"] = {
             name: spread(owner, name, entries)
-            for owner, listed in enumerate(outlines)
+            for owner, listed in enumerate(outlines[: self._group.size])
             for name, entries in listed.items()
         }
         return state
@@ -155,13 +167,25 @@ class ShardedOptimizer(Parallelism):
 class FullySharded(Parallelism):
     """Each process keeps some rows of every parameter, of its gradient and of its state."""
 
-    def __init__(self, world: World, explain: Callable[[Exception], Exception] = lambda error: error) -> None:
-        super().__init__(world, explain)
-        self._shards = Shards(world)
-        self.in_lockstep = True
+    def __init__(
+        self, group: ShardingGroup, explain: Callable[[Exception], Exception], options: "ShardingOptions"
+    ) -> None:
+        super().__init__(group.world, explain)
+        self.num_shards, self._is_exact = group.size, options.bitwise
+        self._shards = Shards(group, exact=options.bitwise, narrows=options.gathers_bf16 and not options.bitwise)
+        self.reduction = self._shards.reduction
+        self.in_lockstep, self.deals_in_turn = True, options.bitwise and not options.has_data_by_host
 
-    def shard(self, task: nn.Module, units: Sequence[str]) -> None:
+    def shard(self, task: nn.Module, units: Sequence[str], rows: dict[str, Tensor]) -> None:
+        """A collective. Of `units`, only one at a time is whole. Parameters on the meta device get their `rows`."""
         self._shards.shard(task, units)
+        if rows:
+            self._shards.place(task, rows)
+        if not self.world.is_cpu:
+            task.to(self.world.device)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return self._shards.cut(whole)
 
     def wrap(self, task: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._shards.call, task, function)
@@ -174,7 +198,7 @@ class FullySharded(Parallelism):
         return self._shards.end_pass(parameters)
 
     def optimizer_sharding(self) -> Sharding:
-        return Sharding(norms=self._shards.norms)
+        return Sharding(norms=self._shards.norms, extents=self._shards.extents if self._is_exact else None)
 
     def local_shard(self, parameter: nn.Parameter) -> nn.Parameter:
         return self._shards.local_shard(parameter)
@@ -183,7 +207,7 @@ class FullySharded(Parallelism):
         return self._shards.norms(tensors).unbind()
 
     def _joined(self, shard: Tensor, shape: torch.Size) -> SpreadTensor:
-        return SpreadTensor(shape, shard.dtype, functools.partial(self._shards.join, shard, shape))
+        return SpreadTensor(shape, shard.dtype, functools.partial(self._shards.join, shard, shape), shard)
 
     def whole_weights(self, module: nn.Module) -> dict[str, Any]:
         weights = module.state_dict()
@@ -201,10 +225,23 @@ class FullySharded(Parallelism):
         return self._shards.cut(tensor) if _is_bulk(tensor) else tensor
 
 
-def choose_parallelism(sharding: str, world: World) -> type[Parallelism]:
-    """One process has nothing to share out."""
-    kinds = {"optimizer": ShardedOptimizer, "full": FullySharded} if world.size > 1 else {}
-    return kinds.get(sharding, Parallelism)
+class ShardingOptions(NamedTuple):
+    sharding: str = "none"
+    group_size: int | None = None
+    bitwise: bool = False
+    gathers_bf16: bool = False
+    has_data_by_host: bool = False
+    """A host's micro-batches are then neighbours, and cannot be dealt in turn."""
+
+
+def make_parallelism(world: World, options: ShardingOptions, explain: Callable[[Exception], Exception]) -> Parallelism:
+    """A collective. One process has nothing to share out."""
+    with world.together():
+        size = 1 if options.sharding == "none" else group_size(options.group_size, world)
+    if size == 1:
+        return Parallelism(world, explain)
+    group = ShardingGroup(world, size)
+    return FullySharded(group, explain, options) if options.sharding == "full" else ShardedOptimizer(group, explain)
 
 
 def _is_bulk(value: Any) -> bool:

@@ -14,6 +14,8 @@ class SpreadTensor:
     shape: torch.Size
     dtype: torch.dtype
     _fetch: Callable[[], Tensor]
+    own_rows: Tensor | None = None
+    """Where each process of a group holds some rows, in the order of their ranks."""
     was_fetched: bool = False
 
     def cpu(self) -> Tensor:

@@ -4,10 +4,11 @@ A node spans the leaves `[start, stop)` and splits in the middle, rounded up. It
 leaves alone, so a sum taken along it has the same bits whichever process computes which part.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
+Span = tuple[int, int]
 
 
 class Part(NamedTuple, Generic[T]):
@@ -24,8 +25,19 @@ def share(leaves: int, rank: int, processes: int) -> range:
     return range(-(-rank * leaves // working), -(-(rank + 1) * leaves // working))
 
 
+class Shares(NamedTuple):
+    """Who computes which leaf: each process a stretch of neighbours, or all processes one leaf `in_turn`."""
+
+    leaves: int
+    processes: int
+    in_turn: bool = False
+
+    def of(self, rank: int) -> range:
+        return range(rank, self.leaves, self.processes) if self.in_turn else share(self.leaves, rank, self.processes)
+
+
 class TreeSum(Generic[T]):
-    """Takes neighbouring nodes in order and joins siblings at once, so it holds a logarithmic number of parts."""
+    """Takes nodes from left to right and joins siblings at once, so it holds a logarithmic number of parts."""
 
     def __init__(self, leaves: int, join: Callable[[T, T], T]) -> None:
         self._leaves = leaves
@@ -34,7 +46,7 @@ class TreeSum(Generic[T]):
 
     def add(self, start: int, value: T, stop: int | None = None) -> None:
         stop = start + 1 if stop is None else stop
-        while self.parts and self._is_node(self.parts[-1].start, stop):
+        while self.parts and self.parts[-1].stop == start and self._is_node(self.parts[-1].start, stop):
             left = self.parts.pop()
             start, value = left.start, self._join(left.value, value)
         self.parts.append(Part(start, stop, value))
@@ -57,7 +69,7 @@ def merge(parts: Iterable[Part[T]], leaves: int, join: Callable[[T, T], T]) -> l
     return tree.parts
 
 
-def spans(own: range, leaves: int) -> list[tuple[int, int]]:
+def spans(own: range, leaves: int) -> list[Span]:
     """The parts that a process is left with once it has added its own leaves."""
     tree: TreeSum[None] = TreeSum(leaves, lambda left, right: None)
     for leaf in own:
@@ -66,14 +78,13 @@ def spans(own: range, leaves: int) -> list[tuple[int, int]]:
 
 
 class JoinOrder:
-    """How the parts of all processes, numbered in order, are joined into the first of them.
+    """How a table's rows, each of which holds one node, are joined as far as the tree allows.
 
     Each round joins all the siblings of one depth, so there are only logarithmically many.
     """
 
-    def __init__(self, leaves: int, processes: int) -> None:
-        owned = [spans(share(leaves, rank, processes), leaves) for rank in range(processes)]
-        self.parts_from = [len(own) for own in owned]
+    def __init__(self, leaves: int, rows: Sequence[Span | None]) -> None:
+        """A row whose span is None holds nothing."""
         joins: dict[int, list[tuple[int, int]]] = {}
 
         def join(left: tuple[int, int], right: tuple[int, int]) -> tuple[int, int]:
@@ -81,15 +92,16 @@ class JoinOrder:
             joins.setdefault(height, []).append((left[0], right[0]))
             return left[0], height
 
-        parts = (span for own in owned for span in own)
-        merge((Part(*span, (number, 0)) for number, span in enumerate(parts)), leaves, join)
+        parts = merge(sorted(Part(*span, (row, 0)) for row, span in enumerate(rows) if span), leaves, join)
         self.rounds = [
             (_as_index([left for left, _ in pairs]), _as_index([right for _, right in pairs]))
             for _, pairs in sorted(joins.items())
         ]
+        self.spans_left = [(part.start, part.stop) for part in parts]
+        self.rows_left = _as_index([part.value[0] for part in parts])
 
 
 def _as_index(numbers: list[int]) -> slice | list[int]:
     """A slice where there is one, as that needs no copy."""
-    evenly = range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0] if numbers[1:] else 1)
+    evenly = range(numbers[0], numbers[-1] + 1, max(numbers[1] - numbers[0], 1) if numbers[1:] else 1)
     return slice(evenly.start, evenly.stop, evenly.step) if list(evenly) == numbers else numbers

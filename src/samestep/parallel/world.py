@@ -6,6 +6,7 @@ import datetime
 import functools
 import json
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -14,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from samestep.errors import BAD_INPUT, InputError, RunError, describe, exit_status
+from samestep.errors import BAD_INPUT, FAILED, InputError, RunError, Stopped, describe, exit_status
+from samestep.parallel.devices import check_one_rank_for_each_gpu, choose_device, nccl_advice, place_of
 from samestep.parallel.rendezvous import meet
 from samestep.parallel.watchdog import Watchdog
 from samestep.processes import RankInfo, die_with_parent
@@ -27,7 +29,9 @@ NO_RESTART = "no-restart"
 _JOINING_SECONDS = 600
 _BROADCAST_BYTES = 64 << 20
 _TOLD_ELSEWHERE, _EVERYWHERE = "_samestep_told_elsewhere", "_samestep_raised_everywhere"
-_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older releases
+# Older releases have the second name.
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def told_elsewhere(error: BaseException) -> bool:
@@ -71,25 +75,51 @@ class World:
         self._store = store
         self._backend = "nccl" if device.type == "cuda" else "gloo"
         self._host_group: Any = None
+        self._aside_group: Any = None
         self.device_group: Any = None
         self._failure: Exception | None = None
+        self._may_be_out_of_step = False
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
     def _join_groups(self) -> None:
-        backend = self._backend
-        if dist.is_initialized():  # by the user's script, with a timeout and backend of its own
+        backend, is_ours = self._backend, not dist.is_initialized()
+        if not is_ours:  # by the user's script, with a timeout and backend of its own
             self.device_group = dist.new_group(backend=backend, timeout=_NO_TIMEOUT)
         else:
             dist.init_process_group(
                 backend, store=self._store, rank=self.rank, world_size=self.size, timeout=_NO_TIMEOUT
             )
-            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        atexit.register(self._leave_groups, is_ours)
         self._host_group = self.device_group
         if backend != "gloo":
             self._host_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+
+    def _leave_groups(self, is_ours: bool) -> None:
+        """To destroy an NCCL group is to wait for its kernels, which never end if a peer has died."""
+        if dist.is_initialized() and self._backend == "nccl" and self._may_be_out_of_step:
+            self.abort()
+        elif dist.is_initialized() and is_ours:
+            dist.destroy_process_group()
+
+    def abort(self) -> None:
+        """Ends the kernels of all collectives. After that the device can be used again, but no group."""
+        abort = getattr(dist.distributed_c10d, "_abort_process_group", None)
+        if abort is None:  # a PyTorch that has no way but to wait
+            os._exit(FAILED)
+        abort()
+
+    @contextlib.contextmanager
+    def keeping_step(self) -> Iterator[None]:
+        """Around all that processes do together. An error that not all of them raise leaves collectives unmatched."""
+        try:
+            yield
+        except BaseException as error:
+            if not raised_everywhere(error) and not isinstance(error, GeneratorExit | Stopped):
+                self._may_be_out_of_step = True
+            raise
 
     def collective(self, operation: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         """Call one of `torch.distributed`, under the watchdog."""
@@ -97,9 +127,10 @@ class World:
         try:
             return operation(*args, **kwargs)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
             verdict, is_news = self.watchdog.explain_lost_contact(str(error))
+            verdict += nccl_advice(str(error), self.rank_info)
             raise (RunError(verdict) if is_news else _leave_to_others(RunError(verdict))) from None
         finally:
             self.watchdog.stop_waiting()
@@ -107,36 +138,48 @@ class World:
     def subgroup(self, size: int) -> Any:
         """A collective: this process's group, when neighbouring ranks form groups of this size."""
         if size == self.size:
-            return self.device_group
+            return self.device_group or dist.group.WORLD
         return self.collective(dist.new_subgroups, size, timeout=_NO_TIMEOUT, backend=self._backend)[0]
 
-    def device_mesh(self) -> Any:
+    def across_subgroups(self, size: int) -> Any:
+        """A collective: the ranks that have this one's place in their groups of this size."""
+        members = [list(range(place, self.size, size)) for place in range(size)]
+        return self.collective(dist.new_subgroups_by_enumeration, members, _NO_TIMEOUT, self._backend)[0]
+
+    def device_mesh(self, group: Any) -> Any:
         from torch.distributed.device_mesh import DeviceMesh
 
-        return DeviceMesh.from_group(self.device_group or dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        return DeviceMesh.from_group(group, self.device.type)
+
+    # Each function that ends in `_later` starts a collective, and returns a function that waits for its end.
+
+    def _later(self, operation: Callable[..., Any], *args: Any, group: Any = None) -> Callable[[], object]:
+        work = self.collective(operation, *args, group=group or self.device_group, async_op=True)
+        return functools.partial(self.collective, work.wait)
 
     def all_reduce(self, tensor: Tensor, group: Any = None) -> None:
         self.collective(dist.all_reduce, _as_real(tensor), group=group or self.device_group)
 
-    def all_reduce_later(self, tensor: Tensor) -> Callable[[], object]:
-        """Start adding; the function returned waits for the end."""
-        work = self.collective(dist.all_reduce, _as_real(tensor), group=self.device_group, async_op=True)
-        return functools.partial(self.collective, work.wait)
+    def all_reduce_later(self, tensor: Tensor, group: Any = None) -> Callable[[], object]:
+        return self._later(dist.all_reduce, _as_real(tensor), group=group)
 
-    def reduce_scatter(self, own_part: Tensor, whole: Tensor) -> None:
-        self.collective(dist.reduce_scatter, own_part, list(whole.view(self.size, -1)), group=self.device_group)
+    def reduce_scatter(self, own_part: Tensor, whole: Tensor, group: Any) -> None:
+        if self.is_cpu:  # gloo's form for one tensor reduces all of it on every process
+            self.collective(dist.reduce_scatter, own_part, list(whole.view(group.size(), -1)), group=group)
+        else:
+            self.collective(_REDUCE_SCATTER, own_part, whole, group=group)
 
-    def all_to_all(self, outgoing: Tensor, rows_from: list[int]) -> Tensor:
-        """Send an equal number of rows to each process, and return those received."""
-        incoming = outgoing.new_empty(sum(rows_from), *outgoing.shape[1:])
+    def all_to_all_later(self, incoming: Tensor, outgoing: Tensor, rows_from: list[int]) -> Callable[[], object]:
+        """Each process is sent an equal number of rows."""
         rows_to = [len(outgoing) // self.size] * self.size
-        self.collective(
-            dist.all_to_all_single, _as_real(incoming), _as_real(outgoing), rows_from, rows_to, group=self.device_group
-        )
-        return incoming
+        return self._later(dist.all_to_all_single, _as_real(incoming), _as_real(outgoing), rows_from, rows_to)
 
-    def all_gather(self, rows: Tensor, own_row: Tensor) -> None:
-        self.collective(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten(), group=self.device_group)
+    def all_gather(self, rows: Tensor, own_row: Tensor, group: Any = None) -> None:
+        group = group or self.device_group
+        self.collective(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten(), group=group)
+
+    def all_gather_later(self, rows: Tensor, own_row: Tensor) -> Callable[[], object]:
+        return self._later(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten())
 
     def barrier(self) -> None:
         self.add_counts([0])
@@ -169,6 +212,20 @@ class World:
             self.collective(dist.all_gather_object, values, value, group=self._host_group)
         return values
 
+    def prepare_aside(self) -> None:
+        """A collective, before `gather_aside`."""
+        if self._aside_group is None:
+            self._aside_group = self.collective(dist.new_group, backend="gloo", timeout=_NO_TIMEOUT)
+
+    def gather_aside(self, value: T) -> list[T]:
+        """On rank 0 alone. It has a group of its own, so another thread may call it while training goes on."""
+        values = [value] * self.size if self.is_first else None
+        try:
+            dist.gather_object(value, values, dst=0, group=self._aside_group)
+        except RuntimeError as error:
+            raise RunError(f"A process was lost during a save: {error}") from None
+        return values or []
+
     def fold(self, value: T, join: Callable[[T, T], T]) -> T:
         """All values joined in rank order, on every process. Unlike `gather`, it takes each a logarithmic number of
         messages. `join` must not fail, and how its calls are grouped must not matter."""
@@ -190,8 +247,9 @@ class World:
         self.collective(operation, objects, peer, group=self._host_group, device=torch.device("cpu"))
         return objects[0]
 
-    def broadcast_tensors(self, tensors: Sequence[Tensor], source: int = 0) -> None:
-        """Overwrite these tensors with those of `source`, bit for bit. They are all on the CPU or all on the device."""
+    def broadcast_tensors(self, tensors: Sequence[Tensor], source: int = 0, group: Any = None) -> None:
+        """Overwrite these tensors with those of `source`, bit for bit. They are all on the CPU or all on the device,
+        and for a `group` the second."""
         if self.size == 1:
             return
         chunk: list[Tensor] = []
@@ -200,19 +258,20 @@ class World:
             chunk.append(tensor.detach())
             length += tensor.nbytes
             if length >= _BROADCAST_BYTES:
-                self._broadcast_as_bytes(chunk, source)
+                self._broadcast_as_bytes(chunk, source, group)
                 chunk, length = [], 0
         if length:
-            self._broadcast_as_bytes(chunk, source)
+            self._broadcast_as_bytes(chunk, source, group)
 
-    def _broadcast_as_bytes(self, tensors: list[Tensor], source: int) -> None:
+    def _broadcast_as_bytes(self, tensors: list[Tensor], source: int, group: Any) -> None:
         tensors = sorted((t for t in tensors if t.numel()), key=lambda t: -t.element_size())  # keeps each aligned
         flat = torch.empty(sum(t.nbytes for t in tensors), dtype=torch.uint8, device=tensors[0].device)
         pieces = flat.split([t.nbytes for t in tensors])
         views = [piece.view(t.dtype).view(t.shape) for piece, t in zip(pieces, tensors, strict=True)]
         if self.rank == source:
             torch._foreach_copy_(views, tensors)
-        self.collective(dist.broadcast, flat, source, group=self._host_group if flat.is_cpu else self.device_group)
+        group = group or (self._host_group if flat.is_cpu else self.device_group)
+        self.collective(dist.broadcast, flat, source, group=group)
         if self.rank != source:
             torch._foreach_copy_(tensors, views)
 
@@ -246,6 +305,8 @@ class World:
         return self._failure is not None
 
     def hold_failure(self, error: Exception) -> None:
+        if isinstance(error, torch.AcceleratorError):
+            raise error  # such as a device-side assert: every later call to the device would fail in its place
         self._failure = self._failure or error
 
     @contextlib.contextmanager
@@ -283,25 +344,6 @@ class World:
         self.raise_failures()
 
 
-def choose_device(rank_info: RankInfo, wanted: str) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    visible = torch.cuda.device_count()
-    if visible == 0:
-        raise InputError("device: cuda, but PyTorch sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
-    # Slurm can give each task a GPU of its own, which is then its only one.
-    bound = visible == 1 and rank_info.launcher == "slurm"
-    if rank_info.local_size > visible and not bound:
-        raise InputError(
-            f"{rank_info.local_size} processes on this host, but it has {visible} GPU(s). "
-            "Start one process for each GPU, or set device=cpu."
-        )
-    device = torch.device("cuda", rank_info.local_rank % visible)
-    torch.cuda.set_device(device)
-    torch.cuda.init()
-    return device
-
-
 @functools.cache
 def connect(rank_info: RankInfo, wanted_device: str = "auto") -> World:
     """Meet the job's other processes. One connection serves every trainer in this process."""
@@ -316,4 +358,8 @@ def connect(rank_info: RankInfo, wanted_device: str = "auto") -> World:
     if rank_info.size > 1:
         with world.watchdog.watching(_JOINING_SECONDS):
             world.collective(world._join_groups)
+            if device.type == "cuda" and rank_info.launcher != "slurm":  # there, each task may call its own GPU "0"
+                places = world.gather(place_of(device))
+                with world.together():
+                    check_one_rank_for_each_gpu(places)
     return world

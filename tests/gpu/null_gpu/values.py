@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpu.null_gpu import library
+from gpu.null_gpu import batch_norm, library
 
 # These launch no kernel, so the host code alone gives the right result.
 NEED_NO_KERNEL = {
@@ -66,6 +66,8 @@ def as_float32(value):
 
 def run_on_cpu(operator, args, kwargs):
     args, kwargs = map_leaves(as_on_cpu, (args, kwargs))
+    if operator._opname in batch_norm.KERNELS:
+        return batch_norm.KERNELS[operator._opname](*args)
     try:
         return operator(*args, **kwargs)
     except RuntimeError:  # perhaps a mix of precisions that only CUDA takes

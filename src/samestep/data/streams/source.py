@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
 
-from samestep.data.assignment import positions_of
-from samestep.data.batches import Copier, collate, to_device
+from samestep.data.batches import collate, to_device
 from samestep.data.current_step import at_step, set_current_step
 from samestep.data.loader import one_thread
 from samestep.data.order import shrunk
@@ -44,7 +43,7 @@ class StreamSource(BatchSource):
         super().__init__(length or pace.length, len(sizes), options, world)
         self._dataset, self._has_length, self._pace, self._sizes = dataset, length is not None, pace, sizes
         self._lanes, self._is_repeatable, self._can_store = decisions["lanes"], decisions["is_repeatable"], can_store
-        dealt = {at: rank for rank in range(world.size) for at in positions_of(rank, world.size, len(sizes))}
+        dealt = {at: rank for rank in range(world.size) for at in options.shares(len(sizes), world).of(rank)}
         self._position_ranks = [dealt[position] for position in range(len(sizes))]
         self._lane_ranks = [self._position_ranks[lane * len(sizes) // self._lanes] for lane in range(self._lanes)]
         self._own_lanes = [lane for lane, rank in enumerate(self._lane_ranks) if rank == world.rank]
@@ -86,7 +85,7 @@ class StreamSource(BatchSource):
 
     @contextlib.contextmanager
     def loading(self, steps: range) -> Iterator[None]:
-        options, self._copier = self._options, Copier(self._world.device)
+        options = self._options
         lanes = {
             lane: Lane(self._dataset, lane, self._lanes, options.seed, self._can_store) for lane in self._own_lanes
         }
@@ -131,9 +130,9 @@ class StreamSource(BatchSource):
             slots = range(edges[position], edges[position + 1]) if turn < len(self.positions) else range(0)
             own = self._latest[step, position if slots else -1] = [samples[slot] for slot in slots]
             loaded = Loaded(self._collated(own or self._filler(edges[1]), step, position), [], [])
-            batch = self._copier.copy((loaded.pin_memory() if self._options.pin_memory else loaded).batch)
+            batch = (loaded.pin_memory() if self._options.pin_memory else loaded).batch
             numbers = [place.seen + slot for slot in slots or range(edges[1])]
-            micro_batches.append(MicroBatch(position, numbers, batch, is_padding=not slots))
+            micro_batches.append(self._micro_batch(position, numbers, batch, is_padding=not slots))
         return micro_batches
 
     def _begin_pass(self) -> None:

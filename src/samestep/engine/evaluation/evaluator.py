@@ -217,9 +217,21 @@ class Evaluator:
                         evaluation.higher_is_better |= {
                             prefix + k: v for k, v in self._metrics.directions(key, total).items()
                         }
-                summary = self._task.summarize(values)
+                summary = self._call_summarize(values)
             except (ValueError, ArithmeticError, IndexError, AssertionError, RuntimeError):
                 if not trial:
                     raise
                 summary, evaluation.is_summarized = {}, False  # it may need more than one batch
             evaluation.values |= {prefix + key: value for key, value in totals.as_numbers(summary).items()}
+
+    def _call_summarize(self, values: dict[str, Any]) -> Mapping[str, Any]:
+        """The totals lie on the CPU, where NumPy can take them. A task that mixes them with its own tensors, which
+        works on the CPU, is called again with them on its device."""
+        if self._world.is_cpu:
+            return self._task.summarize(values)
+        try:
+            return self._task.summarize(on_cpu(values))
+        except RuntimeError as error:
+            if "device" not in str(error) or isinstance(error, torch.AcceleratorError):
+                raise
+        return self._task.summarize(to_device(values, self._world.device))
