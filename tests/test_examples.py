@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -44,3 +45,20 @@ def test_a_hugging_face_model_fine_tunes_with_its_loss_weighted_by_tokens(tmp_pa
     assert run.summary()["val"]["loss"] == pytest.approx(loss_per_token(), rel=1e-4)
     assert run.summary()["val"]["loss"] < 0.8 * before
     shutil.rmtree(run.out)  # some gigabytes
+
+
+@pytest.mark.slow
+def test_a_small_gpt_learns_from_a_mixture_of_packed_text(tmp_path):
+    def write(name, texts):
+        (tmp_path / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+    paragraphs = [part for page in sorted(ROOT.glob("docs/*.md")) for part in page.read_text().split("\n\n")]
+    write("prose.jsonl", paragraphs[20:])
+    write("val.jsonl", paragraphs[:20])
+    write("code.jsonl", [file.read_text() for file in sorted(EXAMPLES.glob("*.py"))])
+    settings = [f"options.{name}={name}.jsonl" for name in ("prose", "code", "val")]
+    settings += ["steps=40", "options.length=64", "options.width=32", "options.layers=2", "optimizer.lr=1e-2"]
+    run = Run(tmp_path / "run", EXAMPLES / "packed_gpt.yaml")
+    line = run.train(*settings, "device=cpu", nproc=2, env={"XDG_CACHE_HOME": tmp_path}).metrics("train")[-1]
+    assert line["data/prose/samples"] == pytest.approx(4 * line["data/code/samples"], abs=4)
+    assert run.summary()["val"]["loss"] < 3.6  # 5.5 by chance

@@ -137,7 +137,7 @@ class Packed(IndexedData):
         if not isinstance(self.documents, Shards) or not self.documents.shards():
             return starts
         path = self.documents.shards()[0].index.path.with_name(f"starts-{hashlib.sha256(starts.data).hexdigest()[:32]}")
-        Index(path, lambda: ({}, starts.tobytes())).header()
+        Index(path, lambda: ({}, starts.data)).header()
         return np.memmap(path, np.int64, "r", shape=starts.shape).view(np.ndarray)
 
     def _name(self, number: int) -> str:

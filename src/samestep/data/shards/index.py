@@ -24,7 +24,7 @@ _FILES_IN_A_MESSAGE = 32
 
 class Index(NamedTuple):
     path: Path
-    make: Callable[[], tuple[dict[str, Any], bytes]]
+    make: Callable[[], tuple[dict[str, Any], bytes | memoryview]]
     """Returns the header and the body."""
 
     def header(self) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Index(NamedTuple):
         with self.path.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), stop - start, start)
 
-    def write(self, *parts: bytes) -> None:
+    def write(self, *parts: bytes | memoryview) -> None:
         partial = self.path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
