@@ -16,7 +16,9 @@ SAMPLES_IN_A_FILE = 200
 
 def write_shards(photos: Path, out: Path) -> None:
     for split in ("train", "val"):
-        with webdataset.ShardWriter(f"{out}/{split}-%02d.tar", maxcount=SAMPLES_IN_A_FILE, verbose=0, mtime=0) as writer:
+        with webdataset.ShardWriter(
+            f"{out}/{split}-%02d.tar", maxcount=SAMPLES_IN_A_FILE, verbose=0, mtime=0
+        ) as writer:
             for number, file in enumerate(sorted((photos / split).glob("*/*"))):
                 writer.write({"__key__": f"{number:06d}", "jpg": file.read_bytes(), "cls": file.parent.name.encode()})
 
@@ -37,7 +39,9 @@ def main(photos: str, folder: str, *kinds: str) -> None:
             command = ["samestep", "train", "classification/small", *arguments[kind], f"seed={seed}"]
             subprocess.run([sys.executable, "-m", *command, "--out", run := out / f"{kind}-{seed}"], check=True)
             scores.append(json.loads((run / "summary.json").read_text())["val"]["top1"])
-        print(f"{kind}: top1 {statistics.mean(scores):.3f} ({', '.join(f'{score:.3f}' for score in scores)})", flush=True)
+        print(
+            f"{kind}: top1 {statistics.mean(scores):.3f} ({', '.join(f'{score:.3f}' for score in scores)})", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -22,6 +22,8 @@ from samestep.data.shards.disk_cache import DiskCache
 from tasks.sampled import fit
 from tasks.sharded import by_number, shards, write_tar
 
+pytestmark = pytest.mark.filterwarnings("ignore:code property is deprecated")
+
 
 @pytest.fixture
 def server(written):
@@ -92,10 +94,12 @@ def larger(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("nested", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_four_hosts_fetch_little_more_than_the_data(nested, larger, tmp_path):
     def build(host):
-        tars, tables = (shards(server.url, ending, None, cache_dir=tmp_path / str(host)) for ending in ("tar", "parquet"))
+        tars, tables = (
+            shards(server.url, ending, None, cache_dir=tmp_path / str(host)) for ending in ("tar", "parquet")
+        )
         return Mixture({"tars": tars, "rows": Packed(tables, 5)}) if nested else tars
 
     with serving(larger) as server:
@@ -135,7 +139,9 @@ def test_the_cache_keeps_to_its_limit_and_to_what_was_used_last(tmp_path):
 def test_readers_get_whole_entries_while_others_evict_them(tmp_path):
     def keep_reading(seed):
         cache = DiskCache(tmp_path, 300)
-        return all(read(cache, name) == name.encode() * 100 for name in np.random.default_rng(seed).choice([*"abcdef"], 150))
+        return all(
+            read(cache, name) == name.encode() * 100 for name in np.random.default_rng(seed).choice([*"abcdef"], 150)
+        )
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(keep_reading, range(4)))

@@ -83,6 +83,14 @@ def test_an_epoch_has_each_sample_once_and_so_has_validation(ending, written, tm
     assert Run(tmp_path).summary()["val"]["total"] == sum(range(95))
 
 
+def test_a_selection_is_read_by_blocks_too(written, tmp_path):
+    chosen = shards(written, "parquet").select(range(94, 0, -2))
+    assert sorted(fit(tmp_path, chosen, batch_size=47).samples()) == list(range(2, 95, 2))
+    assert chosen.blocks(None).edges[:4].tolist() == [0, 4, 8, 13]
+    with pytest.raises(InputError, match="only 95"):
+        len(shards(written, "parquet").select([95]))
+
+
 def test_a_member_s_name_is_never_a_path(tmp_path):
     (tmp_path / "data").mkdir()
     path = write_tar(tmp_path / "data" / "a.tar", [("../out.txt", b"1"), (f"{tmp_path}/absolute.txt", b"2")])

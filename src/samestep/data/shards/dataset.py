@@ -18,6 +18,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from samestep.data.blocks import Blocks
 from samestep.data.indexed import IndexedData
+from samestep.data.selection import Selection
 from samestep.data.shards import store
 from samestep.data.shards.disk_cache import DiskCache
 from samestep.data.shards.index import make_together
@@ -141,6 +142,10 @@ class Shards(IndexedData):
         """Those that have samples."""
         len(self)
         return self._shards
+
+    def select(self, indices: Any) -> Selection:
+        """These samples, each once and in the files' order. Unlike a `Subset`, they are still read by blocks."""
+        return Selection(self, indices)
 
     def _find(self, index: int) -> tuple[Shard, int]:
         index = range(len(self))[index]

@@ -145,12 +145,17 @@ class Images:
 
     def __getitem__(self, index: int) -> Sample:
         file, label = self.files[index], self.labels[index]
-        pixels = self._crop(file)
-        if self._augment:
-            image = Image.fromarray(pixels)
-            for step in self._augment:
-                image = step(image)
-            pixels = np.array(image)
-        sample = Sample((torch.from_numpy(pixels), torch.tensor(label) if label.ndim else int(label)))
-        sample.origin = index, file
-        return sample
+        return make_sample(
+            self._crop(file), self._augment, torch.tensor(label) if label.ndim else int(label), (index, file)
+        )
+
+
+def make_sample(pixels: np.ndarray, augment: Sequence[Step], label: Any, origin: tuple[int, str]) -> Sample:
+    if augment:
+        image = Image.fromarray(pixels)
+        for step in augment:
+            image = step(image)
+        pixels = np.array(image)
+    sample = Sample((torch.from_numpy(pixels), label))
+    sample.origin = origin
+    return sample

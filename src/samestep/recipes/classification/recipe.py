@@ -1,16 +1,19 @@
 """The recipe's options, put together into a job."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, WrapValidator
 
 import samestep
+from samestep.kit import is_url
 from samestep.recipes.classification import data as images
 from samestep.recipes.classification.epoch_lines import EpochLines
+from samestep.recipes.classification.in_shards import find_in_shards, is_shards
 from samestep.recipes.classification.label_table import Columns, Target
 from samestep.recipes.classification.networks import Network, check_size, freeze_first_layers, make_network
 from samestep.recipes.classification.other_targets import Labeller, Regressor
@@ -28,13 +31,15 @@ PositiveShare = Annotated[float, Field(ge=0.01, le=1)]
 Alpha = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Side = Annotated[int, Field(ge=32, le=4096)]
 Pixels = Side | tuple[Side, Side]
+# A URL, which can name shards, stays text.
+Place = Annotated[Path, WrapValidator(lambda given, as_path: given if is_url(str(given)) else as_path(given))]
 
 _MONITORS = {"class": "top1", "labels": "map", "number": "r2"}
 
 
 def build(
-    data: Path,
-    val_data: Path | None = None,
+    data: Place,
+    val_data: Place | None = None,
     val_share: Annotated[float, Field(gt=0, lt=1)] = 0.1,
     split_seed: int = 0,
     model: str = "mobilenetv2",
@@ -54,7 +59,7 @@ def build(
     cutmix: Alpha = 0.0,
     epoch_lines: bool = False,
     *,
-    test_data: Path | None = None,
+    test_data: Place | None = None,
     image_column: str | None = None,
     label_column: str | Annotated[list[str], Field(min_length=1)] | None = None,
     target: Target | None = None,
@@ -65,12 +70,12 @@ def build(
     fit: images.Fit = "crop",
     all_scores: bool | None = None,
 ) -> samestep.Job:
-    """A network for the class folders or the table in `data`. docs/classification.md describes each option."""
+    """A network for the class folders, the table or the shards in `data`. docs/classification.md has the options."""
     columns = Columns(image_column, label_column, target, group_column, image_folder, match_case)
-    splits, target = find_data(data, val_data, test_data, columns, val_share, split_seed)
+    classes, found, target = _find(data, val_data, test_data, columns, val_share, split_seed)
     size = _plain(image_size)
     scored_size = _scored_size(size, _plain(eval_size or image_size))
-    network = _network(model, len(splits.classes), size, scored_size)
+    network = _network(model, len(classes), size, scored_size)
     if (freeze or freeze_batch_norm) and not (pretrained or weights):
         logger.warning(
             "The network is not pretrained, yet part of it is frozen. "
@@ -84,19 +89,17 @@ def build(
 
     trained, scored = (images.Geometry.make(each, fit, center_crop, network.mean) for each in (size, scored_size))
     train_crop = partial(trained.random, min_area=random_crop) if random_crop else trained.central
-    sets = {"train": images.Images(splits.train, train_crop, images.augmentations(flip, color_jitter, auto_augment))}
-    sets |= {
-        name: images.Images(own, scored.central) for name, own in (("val", splits.val), ("test", splits.test)) if own
-    }
+    sets = {"train": found.pop("train")(train_crop, images.augmentations(flip, color_jitter, auto_augment))}
+    sets |= {name: make(scored.central) for name, make in found.items()}
     truth = sets["train"].labels
 
     metadata = {
         "model": model,
-        "classes": splits.classes,
+        "classes": classes,
         "preprocessing": scored.description() | {"std": list(network.std)},
     }
     metadata |= _about_target(target, truth)
-    all_scores = is_table(data) if all_scores is None else all_scores
+    all_scores = not is_shards(data) and is_table(data) if all_scores is None else all_scores
     task = make_task(network, metadata, label_smoothing, Mixing(mixup, cutmix), freeze_batch_norm, Notes(), all_scores)
     return samestep.Job(
         task,
@@ -104,13 +107,26 @@ def build(
         val=sets["val"],
         test=sets.get("test"),
         collate=images.collate,
-        sample_weights=_sample_weights(target, truth, splits.classes, balance),
+        sample_weights=_sample_weights(target, truth, classes, balance),
         metadata=metadata,
         observer=ImageReview(task, sets, then=EpochLines() if epoch_lines else None),
         initialize=partial(load_body, network, weights) if pretrained or weights else None,
         harmless_options=["epoch_lines", "all_scores", "test_data"],
         monitor_in_place_of={"top1": _MONITORS[target]},
     )
+
+
+def _find(
+    data: Path, val_data: Path | None, test_data: Path | None, columns: Columns, val_share: float, split_seed: int
+) -> tuple[list[str], dict[str, Callable[..., Any]], Target]:
+    """The classes; and for each split, what makes its data set from a crop and augmentations."""
+    places = {name: own for name, own in (("train", data), ("val", val_data), ("test", test_data)) if own is not None}
+    if any(map(is_shards, places.values())):
+        classes, sets = find_in_shards(places, columns, val_share, split_seed)
+        return classes, {name: own.prepared_by for name, own in sets.items()}, "class"
+    splits, target = find_data(data, val_data, test_data, columns, val_share, split_seed)
+    samples = {"train": splits.train, "val": splits.val, "test": splits.test}
+    return splits.classes, {name: partial(images.Images, own) for name, own in samples.items() if own}, target
 
 
 def make_task(network: Network, metadata: dict[str, Any], *settings: Any) -> Classifier:

@@ -6,9 +6,10 @@ import logging
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -75,11 +76,29 @@ def image_files(folder: str | os.PathLike[str]) -> list[str]:
         return listing.files(folder)
 
 
+class HeldImage(str):
+    """Stands for a file's path, where the image is in memory. The text names it in messages."""
+
+    content: bytes
+
+    def __new__(cls, name: str, content: bytes) -> "HeldImage":
+        (made := super().__new__(cls, name)).content = content
+        return made
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """Its key in the sample cache."""
+        return str, (f"{self} {zlib.crc32(self.content)}",)
+
+
+def _opened(path: str | os.PathLike[str]) -> BinaryIO:
+    return io.BytesIO(path.content) if isinstance(path, HeldImage) else Path(path).open("rb")
+
+
 @contextlib.contextmanager
 def decoded(path: str | os.PathLike[str], at_least: int | None = None) -> Iterator[Image.Image]:
     """A file's image as it is stored. Any failure, also in the block that uses it, becomes a `SampleError`."""
     try:
-        with warnings.catch_warnings(action="ignore"), Path(path).open("rb") as stream:
+        with warnings.catch_warnings(action="ignore"), _opened(path) as stream:
             image = Image.open(stream, formats=_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
