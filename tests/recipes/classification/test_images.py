@@ -187,10 +187,11 @@ def test_one_pixel_or_a_wide_type_turns_no_image_black(tmp_path, caplog, monkeyp
     assert open_rgb(tmp_path / "a.tif").getpixel((0, 0)) == (153, 153, 153) and ("a.tif" in caplog.text) == is_named
 
 
-def test_an_image_that_comes_out_blank_is_named(tmp_path, caplog, monkeypatch):
+def test_an_image_that_comes_out_blank_or_in_part_is_named(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(images, "_doubted", set())
     Image.fromarray(np.arange(1024, dtype=np.uint16).reshape(32, 32)).save(tmp_path / "10-bit.png")
     Image.fromarray(np.array([[[255, 255, 255, 0], [255] * 4]], np.uint8)).save(tmp_path / "white-icon.png")
+    for name in ("moving.gif", "pages.tif"):
+        Image.new("L", (4, 4), 90).save(tmp_path / name, save_all=True, append_images=[Image.new("L", (4, 4), 200)])
     for file in list_images(tmp_path):
-        open_rgb(file)
-        assert file.name in caplog.text
+        assert open_rgb(file).getpixel((0, 0))[0] in (0, 90, 255) and file.name in caplog.text

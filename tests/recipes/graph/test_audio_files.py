@@ -198,3 +198,12 @@ def test_whatever_soundfile_reads_is_listed_and_the_rest_is_named(tmp_path, capl
     (tmp_path / "e.m4a").write_bytes(b"\0\0\0\x18ftypM4A ")
     assert [file.name for file in files.list_audio(tmp_path)] == list(formats) and "(.m4a)" in caplog.text
     assert [files.duration(tmp_path / name) for name in formats] == [0.5] * 4
+
+
+@pytest.mark.parametrize(("share", "seconds"), [(0.5, 1.5), (1, 3), (2, 6)], ids=["cut short", "whole", "joined"])
+def test_an_mp3_with_a_false_length_is_measured(tmp_path, share, seconds):
+    file = write(tmp_path / "a.mp3", np.random.default_rng(0).normal(0, 0.1, 3 * 22050), 22050)
+    content = file.read_bytes()
+    file.write_bytes(b"ID3\3\0\0\0\0\0\x20" + bytes(32) + (2 * content)[: int(share * len(content))])
+    measured = len(files.read_audio(file, 22050, "first")) / 22050
+    assert files.duration(file) == measured == pytest.approx(seconds, abs=0 if share == 1 else 0.25)

@@ -53,6 +53,18 @@ def test_black_and_white_masks_are_read_or_get_the_fix(folders, tiny_job, caplog
         assert np.array_equal(tiny_job(folders, **options).val[0]["label"], expected)
 
 
+def test_indices_that_an_editor_has_shuffled_are_pointed_out(folders, tiny_job, caplog):
+    def save(file, order):
+        mask = Image.fromarray(np.array(order, np.uint8).take(np.array(Image.open(file))))
+        mask.putpalette(COLOURS[np.argsort(order)].tobytes())
+        mask.save(file)
+
+    for number, order in enumerate(([0, 1, 2], [0, 1, 2], [2, 1, 0])):
+        save(folders / f"trainannot/{number}.png", order)
+        tiny_job(folders)
+        assert ("give options.palette" in caplog.text) == (number == 2)
+
+
 def test_a_backbone_gives_the_same_bits_from_colours_on_two_processes_and_across_a_resume(tmp_path, folders):
     settings = [*SMALL, f"options.data={folders}", f"options.test_data={folders / 'val'}"]
     numbers = Run(tmp_path / "numbers", "segmentation/pretrained").train(*settings, "options.classes=[road,sky,snow]")

@@ -58,6 +58,11 @@ def scored_images(folder: Path, classes: list[str], split: str) -> Samples:
     return _labelled(_scored_classes(_split_in(folder, split), classes, f"options.{split}_data"), classes)
 
 
+def mention_unused_test(data: Path) -> None:
+    if _train_folder(data) != data and (found := _named(data, _TEST_NAMES)):
+        logger.info("%s is not used. To score it at the end, name it in options.test_data.", found[0])
+
+
 def _split_in(folder: Path, split: str) -> Path:
     """A data set's own folder stands for its split."""
     _require_folder(folder, f"options.{split}_data")

@@ -57,6 +57,8 @@ def find_data(
         splits = _hold_out(splits, target, groups, val_share, split_seed)
     if table is not None:
         _mention_unlisted(splits)
+    elif test_data is None and val_data is None:
+        folders.mention_unused_test(data)
     files = {split: [file for file, _ in own] for split in SIDES if (own := getattr(splits, split))}
     warn_of_shared_files(files)
     if groups:

@@ -29,7 +29,7 @@ MAX_PIXELS = 128_000_000
 _USUAL_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "AVIF")
 # Pillow only recognises these, or hands them to other programs.
 _UNREAD_FORMATS = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
-_IS_DEEP = "samestep: 16 bits"
+_IS_DEEP, _HAS_MORE = "samestep: 16 bits", "samestep: more frames"
 _MOST_WARNINGS = 5
 _doubted: set[str] = set()
 # Only the first process shows what the logger "samestep" is told, and each process reads other files.
@@ -104,6 +104,7 @@ def decoded(path: str | os.PathLike[str], at_least: int | None = None) -> Iterat
                 raise Image.DecompressionBombError
             if at_least is not None:
                 image.draft(None, (at_least, at_least))
+            image.info[_HAS_MORE] = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: previews
             image.info[_IS_DEEP] = any(re.search(";16[BLN]", str(tile[3])) for tile in image.tile[:1])
             image.load()
             yield image
@@ -158,9 +159,10 @@ def turn_of(image: Image.Image) -> Image.Transpose | None:
 
 def _as_rgb(image: Image.Image) -> tuple[Image.Image, str | None]:
     """With what is doubtful about the result, if anything is."""
-    doubt = None
+    doubt = "it has several pages or frames, and only the first is read" if image.info.get(_HAS_MORE) else None
     if image.mode.startswith(("I", "F")):
-        image, doubt = to_8_bits(image)
+        image, of_range = to_8_bits(image)
+        doubt = of_range or doubt
     elif image.info.get(_IS_DEEP) and (peak := int(np.asarray(image.convert("RGB")).max())) < DARK * 255:
         doubt = f"it has 16 bits a colour and stays below {256 * (peak + 1)}, so it is nearly black"
     if image.has_transparency_data:

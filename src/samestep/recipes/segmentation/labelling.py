@@ -98,7 +98,12 @@ def _by_number(names: list[str], ignored: list[int]) -> tuple[MaskReader, str]:
             "set options.ignore_label=null."
         )
     labels = {label: label for label in range(len(names))}
-    return LabelMap(labels, ignored, told, takes_white=len(names) == 2 and 255 not in ignored), advice
+    return LabelMap(
+        labels,
+        ignored,
+        f"{told}. For other values, give options.palette",
+        takes_white=len(names) == 2 and 255 not in ignored,
+    ), advice
 
 
 def _by_colour(

@@ -35,7 +35,7 @@ def recognize(
     if layout is not None:
         if masks.palette is not None:
             raise InputError(f"{layout.name} has its own masks and classes. Remove this key.", key="options.palette")
-        if masks.classes is not None:
+        if masks.classes is not None or list(masks.ignored) != [255]:
             logger.info(
                 "%s has its own classes, so options.classes and options.ignore_label do not apply.", layout.name
             )

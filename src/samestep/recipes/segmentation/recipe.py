@@ -19,7 +19,7 @@ from samestep.recipes.segmentation.layers import Layers
 from samestep.recipes.segmentation.layouts import other_validation, recognize
 from samestep.recipes.segmentation.network import AutoDeepLab, Head, Widths
 from samestep.recipes.segmentation.pyramid import Pyramid
-from samestep.recipes.segmentation.review import MaskReview, warn_of_empty_classes
+from samestep.recipes.segmentation.review import MaskReview, warn_of_empty_classes, warn_of_shifting_palettes
 from samestep.recipes.segmentation.samples import Augmentation, TrainingSet, ValidationSet, collate
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
 from samestep.recipes.segmentation.upstream import AutoDeepLabCheckpoint, from_upstream
@@ -120,6 +120,8 @@ def build(
     warn_of_shared_files({name: list(own.source.files) for name, own in sets.items()})
     if train_split and isinstance(layout, Folders):
         warn_of_empty_classes(sets["train"].source, layout, layout.labelling.advice)
+        if palette is None:
+            warn_of_shifting_palettes(sets["train"].source)
 
     objective = Objective(criterion, ohem_threshold, ohem_min_share, class_balance, dice_weight, drop_path_keep)
     pictured = {number * len(sets["val"]) // overlays for number in range(overlays)} if "val" in sets else set()

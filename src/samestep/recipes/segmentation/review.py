@@ -12,17 +12,18 @@ from torch import Tensor
 
 import samestep
 from samestep.kit import abridge
+from samestep.recipes.common.images import decoded
 from samestep.recipes.common.review import Notes, Part, Review, as_jpeg, short_names
 from samestep.recipes.segmentation.masks import IGNORE
 from samestep.recipes.segmentation.overlays import PALETTE, overlay, tinted
 from samestep.recipes.segmentation.samples import TrainingSet, ValidationSet
-from samestep.recipes.segmentation.sources import Layout, Source
+from samestep.recipes.segmentation.sources import Layout, MaskFiles, Source
 from samestep.recipes.segmentation.task import ImageResult
 
 logger = logging.getLogger(__name__)
 
 _MOST_IMAGES, _HEIGHT = 6, 240
-_MASKS_TO_COUNT, _MASKS_TO_SEARCH = 100, 500
+_MASKS_TO_COUNT, _MASKS_TO_SEARCH, _PALETTES = 100, 500, 20
 
 
 def _pixel_counts(source: Source, most: int) -> Iterator[np.ndarray]:
@@ -45,6 +46,25 @@ def warn_of_empty_classes(source: Source, layout: Layout, advice: str) -> None:
         )
         names = abridge(f"'{layout.classes[label]}'" for label in sorted(absent))
         logger.warning("No pixel of the class %s was found in %s, so it would not be learnt. %s", names, where, advice)
+
+
+def warn_of_shifting_palettes(source: MaskFiles) -> None:
+    """An image editor numbers each file's colours anew, so one index then stands for different classes."""
+    first: dict[bytes, tuple[int, str]] = {}
+    for file in map(source.masks.__getitem__, range(0, len(source.masks), -(-len(source.masks) // _PALETTES))):
+        with contextlib.suppress(samestep.SampleError), decoded(file) as image:
+            if image.mode != "P":
+                continue
+            table, used = bytes(image.getpalette() or ()), np.unique(np.asarray(image)).tolist()
+            for colour, index in {table[3 * index : 3 * index + 3]: index for index in used}.items():
+                earlier, other = first.setdefault(colour, (index, file))
+                if earlier != index and table[3 * earlier : 3 * earlier + 3] != colour:
+                    logger.warning(
+                        "The colour #%s is read as label %d in %s, but as %d in %s. "
+                        "If the colours tell the classes, give options.palette.",
+                        *(colour.hex(), earlier, other, index, file),
+                    )
+                    return
 
 
 class MaskReview(Review):

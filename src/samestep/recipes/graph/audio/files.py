@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
@@ -41,13 +42,22 @@ def _is_audio(path: str) -> bool:
     return False
 
 
-def _lacks_length(path: str | Path) -> bool:
-    """An MP3 file states its length in a first frame of its own, after any ID3 tag."""
+def _false_length(path: str | Path) -> range | None:
+    """None if an MP3 file states its true length, in a first frame after any ID3 tag. Else the bytes to hide."""
     with Path(path).open("rb") as stream:
         head = stream.read(10)
-        stream.seek(sum(byte << 7 * (3 - n) for n, byte in enumerate(head[6:])) if head.startswith(b"ID3") else 0)
-        start = stream.read(2048)
-    return b"Xing" not in start and b"Info" not in start
+        start = 10 + sum(byte << 7 * (3 - n) for n, byte in enumerate(head[6:])) if head.startswith(b"ID3") else 0
+        stream.seek(start)
+        if (tag := re.search(rb"(?:Xing|Info)...(.)....(....)", stream.read(2048), re.DOTALL)) is None:
+            return range(0)
+        if tag[1][0] & 3 != 3:  # it gives no count of bytes to check
+            return None
+        end = start + int.from_bytes(tag[2])
+        if end > os.fstat(stream.fileno()).st_size + 2048:  # cut short
+            return range(0)
+        stream.seek(end)
+        is_joined = re.match(rb"(TAG.{125})?(ID3|\xff[\xe0-\xff]).{2048}", stream.read(4096), re.DOTALL)
+    return range(start + tag.start(), start + tag.start() + 4) if is_joined else None
 
 
 class _Overstated(io.FileIO):
@@ -56,17 +66,23 @@ class _Overstated(io.FileIO):
     With this file's size, the guess is too long at any bit rate, so it reads to the real end.
     """
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, hidden: range) -> None:
         super().__init__(path)
-        self._size = os.fstat(self.fileno()).st_size
+        self._size, self._hidden = os.fstat(self.fileno()).st_size, hidden
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         return super().seek(offset + 63 * self._size if whence == os.SEEK_END else offset, whence)
 
     def readinto(self, buffer: Any, /) -> int:
-        if self.tell() <= self._size:
-            return super().readinto(buffer)
-        buffer[:] = bytes(len(buffer))  # it looks for a tag at the supposed end
+        if (start := self.tell()) > self._size:
+            buffer[:] = bytes(len(buffer))  # it looks for a tag at the supposed end
+            return len(buffer)
+        count = super().readinto(buffer)
+        for place in range(max(self._hidden.start - start, 0), min(self._hidden.stop - start, count)):
+            buffer[place : place + 1] = b"\0"
+        if len(buffer) <= 4:  # a frame's header, where the file may end
+            return count
+        buffer[count:] = bytes(len(buffer) - count)  # a last frame that was cut off
         return len(buffer)
 
 
@@ -80,8 +96,8 @@ def _opened(path: str | Path) -> Iterator[Any]:
                 raise samestep.SampleError(path, "the file holds no samples")
             if file.frames >= _UNKNOWN_LENGTH:
                 raise samestep.SampleError(path, "the file does not state its length; encode it again, not to a pipe")
-            if file.format == "MP3" and _lacks_length(path):
-                with _Overstated(path) as stream, soundfile.SoundFile(stream) as whole:
+            if file.format == "MP3" and (hidden := _false_length(path)) is not None:
+                with _Overstated(path, hidden) as stream, soundfile.SoundFile(stream) as whole:
                     whole.guessed_frames = file.frames
                     yield whole
             else:
@@ -93,7 +109,7 @@ def _opened(path: str | Path) -> Iterator[Any]:
 
 
 def duration(path: str | Path) -> float:
-    """In seconds, by the file's header. An MP3 file without one is decoded."""
+    """In seconds, by the file's header. An MP3 file with none, or a false one, is decoded."""
     with _opened(path) as file:
         if not hasattr(file, "guessed_frames"):
             return file.frames / file.samplerate
