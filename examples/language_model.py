@@ -28,4 +28,4 @@ def build(data: Path, model: str = "distilbert/distilgpt2", max_tokens: int = 12
     def collate(texts: list[str]):
         return tokenizer(texts, padding=True, truncation=True, max_length=max_tokens, return_tensors="pt")
 
-    return samestep.Job(NextToken(model), train=train, val=val, collate=collate)
+    return samestep.Job(NextToken(model), train=train, val=val, collate=collate, unit="tokens")

@@ -172,7 +172,7 @@ class TaskContext:
     ema: Any = None
     latest_values: dict[str, float] | None = None
     """Where `log_value` writes."""
-    media_sink: Callable[[str, str, Tensor], None] | None = None
+    media_sink: Callable[[str, str, Any], None] | None = None
     is_initialized: bool = False
     """Whether it has its first weights, so that `Job.initialize` is not called again."""
     trainable: set[str] = field(default_factory=set)
@@ -289,6 +289,11 @@ class Task(nn.Module):
         if (sink := context_of(self).media_sink) is not None:
             sink("histogram", name, values)
 
+    def log_text(self, name: str, text: str | Sequence[str]) -> None:
+        """Keep text, such as what a model has generated. Those of a list stand one below the other."""
+        if (sink := context_of(self).media_sink) is not None:
+            sink("text", name, text)
+
     def log_value(self, name: str, value: Tensor | float) -> None:
         """From `before_step` or `after_update`: a number that train lines show as it last stood."""
         if name in LossResult._RESERVED or name == "loss":
@@ -332,6 +337,8 @@ class Job:
     """From a training sample's index to, say, its length. Each batch is sorted by it before it is cut up."""
     sample_weights: Any = None
     """A number for each training sample. Samples are then drawn with replacement, in proportion to it."""
+    unit: str | None = None
+    """What the loss's `weight` counts, such as "tokens". The speed is then also given in those."""
     harmless_options: Sequence[str] = ()
     """The recipe's options that do not alter the steps, and so may change on resume. Dots lead into nested ones."""
     optimizer: Callable[[nn.Module], Any] | None = None
@@ -360,6 +367,8 @@ class Job:
         _check_functions(self, "A Job")
         if not (isinstance(self.tokenizer, str | None) or hasattr(self.tokenizer, "save_pretrained")):
             raise InputError(f"A Job's tokenizer needs save_pretrained, which a {type(self.tokenizer).__name__} lacks.")
+        if self.unit is not None and not (isinstance(self.unit, str) and self.unit.isidentifier()):
+            raise InputError(f"A Job's unit is one word, such as 'tokens', not {self.unit!r}.")
         if isinstance(self.harmless_options, str):
             raise InputError(f"A Job's harmless_options is a list of names, such as [{self.harmless_options!r}].")
         if self.train is None and not validation_sets(self):

@@ -57,12 +57,16 @@ def test_listing_and_printing(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("preset", DATA)
-def test_verify_passes(preset, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "verdict"), [("verify", "The promises hold"), ("train --smoke", "has passed")], ids=["verify", "smoke"]
+)
+def test_it_passes(command, verdict, preset, tmp_path):
     name, *options = DATA[preset]
     folder = real_data(name) if name else tmp_path / "data"
     if name is None:
         Command(["climate", "synthesize", folder], tmp_path).expect(0)
-    Command(["verify", preset, *(option.format(folder) for option in options)], tmp_path).expect(0, "The promises hold")
+    arguments = [*command.split(), preset, *(option.format(folder) for option in options)]
+    print(Command(arguments, tmp_path).expect(0, verdict).output)
 
 
 def test_showing_a_graph(tmp_path):

@@ -17,6 +17,7 @@ class Shown(noisy.Noisy):
     def evaluate(self, batch):
         self.log_image("inputs", batch[0][:, :1])
         self.log_histogram("weights", self.net[0].weight)
+        self.log_text("story", "# <b>once</b>\\n*upon*")
         return super().evaluate(batch)
 
     def before_step(self):
@@ -66,6 +67,8 @@ def test_tensorboard_has_each_step_once(resumed):
     for split in ("train", "val"):
         assert [(event.step, event.value) for event in events.Scalars(f"{split}/loss")] == losses(resumed, split)
     assert [event.step for event in events.Images("inputs")] == [4, 8, 12]
+    stories = [(event.step, *event.tensor_proto.string_val) for event in events.Tensors("text/val/story")]
+    assert stories == [(step, b"    # <b>once</b>\n    *upon*") for step in (4, 8, 12)]
     assert [(event.step, event.histogram_value.num) for event in events.Histograms("val/weights")] == [
         (4, 108),
         (8, 108),
@@ -83,7 +86,7 @@ def test_mlflow_has_one_run_and_each_step_once(resumed, monkeypatch):
     for split in ("train", "val"):
         history = client.get_metric_history(run.info.run_id, f"{split}/loss")
         assert sorted((metric.step, metric.value) for metric in history) == losses(resumed, split)
-    for folder in ("images/inputs", "histograms/val_weights"):
+    for folder in ("images/inputs", "histograms/val_weights", "text/val_story"):
         assert len(client.list_artifacts(run.info.run_id, folder)) == 3
 
 
@@ -112,7 +115,7 @@ def test_wandb_has_one_run_and_each_step_once(resumed):
     ]
     for split in ("train", "val"):
         assert [(row["step"], row[f"{split}/loss"]) for row in rows if f"{split}/loss" in row] == losses(resumed, split)
-    for key in ("images/inputs", "histograms/val/weights"):
+    for key in ("images/inputs", "histograms/val/weights", "text/val/story"):
         assert [row["step"] for row in rows if key in row] == [4, 8, 12]
 
 

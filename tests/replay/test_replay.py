@@ -195,3 +195,8 @@ def test_under_other_settings(kind, settings, new_run):
     found = replay(run, 11, "--nproc", 2).expect(0, "meets the run", "the output of net.root")
     assert suspects(found) == [SPOILT]
     assert suspects(replay(run, 13, "--nproc", 2).expect(0, "meets the run")) == [SCALED]
+
+
+def test_a_run_of_the_release_is_replayed_from_its_beginning(tmp_path):
+    stored = shutil.copytree(TASKS.parent / "fixtures" / "format-1", tmp_path / "stored")
+    replay(Run(stored / "run"), 3, f"recipe={stored}/task.py:build").expect(0, "meets the run", "the run's beginning")

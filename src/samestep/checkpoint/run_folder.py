@@ -25,10 +25,11 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.events = path / "events.jsonl"
         self.histograms = path / "histograms.jsonl"
+        self.texts = path / "logged-text.jsonl"
         self.summary = path / "summary.json"
         self.images = path / "images"
         self.traces = path / "profile"
-        self.history = (self.config, self.metrics, self.events, self.histograms)
+        self.history = (self.config, self.metrics, self.events, self.histograms, self.texts)
         """What a resume needs beside a checkpoint, for the run to be whole."""
         self.checkpoints = CheckpointStore(path / "checkpoints")
         self._own_names = (*(path.name for path in (*self.history, self.summary)), MODEL, BEST, EMA)

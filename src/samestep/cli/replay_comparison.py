@@ -26,7 +26,7 @@ class Comparison:
     def __init__(self, plan: Plan, config: Config, world: World, overrides: list[str]) -> None:
         self._plan, self._config, self._overrides = plan, config, overrides
         self._hardware, self._processes = machine.hardware(world.device), world.size
-        self._devices = {start["hardware"]["device"] for start in plan.starts} - {world.device.type}
+        self._devices = {start.get("hardware", self._hardware)["device"] for start in plan.starts} - {world.device.type}
         counts = {start["processes"] for start in plan.starts} - {world.size}
         self._needs_processes = counts if config.sharding == "full" or config.shared_batch_norm else set()
         self._is_exact = config.bitwise and all(
@@ -89,7 +89,7 @@ class Comparison:
     def _suspects(self) -> list[str]:
         start = self._plan.starts[0]
         now = {"version of": machine.versions(), "hardware": self._hardware["name"]}
-        then = {"version of": start["versions"], "hardware": start["hardware"]["name"]}
+        then = {"version of": start["versions"], "hardware": start.get("hardware", self._hardware)["name"]}
         found = [f"  {Change(key.replace('.', ' '), old, new)}" for key, old, new in differences(then, now)]
         found += [f"  you gave {override}" for override in self._overrides]
         file = Path((self._config.recipe or "").rpartition(":")[0])

@@ -12,15 +12,19 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from samestep.checkpoint.reader import CheckpointReader
+from samestep.checkpoint.store import STATE
 from samestep.cli import replay_text as text
 from samestep.cli.replay_comparison import Comparison
 from samestep.data.batches import on_cpu
 from samestep.data.reading import file_of
+from samestep.engine.as_begun import first_format
 from samestep.engine.diagnosis import stopping
 from samestep.engine.diagnosis.findings import Examination, Part, times_usual
 from samestep.engine.diagnosis.passes import Passes
 from samestep.engine.diagnosis.samples import NotingCollate
 from samestep.engine.rehearsal import Outcome, Rehearsal, Saved
+from samestep.engine.stored import Stored
 from samestep.engine.state import non_finite_parameters
 from samestep.errors import FAILED, FINISHED, InputError, RunError, SampleError, suggest
 from samestep.logs.console import Display, Position
@@ -110,6 +114,7 @@ class Replay:
             spec,
             config=spec.config.model_copy(update=changes),
             accept_changes=True,
+            first_format=None if origin else self._first_format(),
             reset_optimizer=leg.step == step and "optimiser state" in leg.changed,
         )
         with _only_warnings(), self._naming_a_pruned(origin):
@@ -117,6 +122,12 @@ class Replay:
         expected = leg.changed | {"optimiser state"}
         self._comparison.changes += [c for c in rehearsal.changes if c.alters_steps and c.key not in expected]
         return rehearsal
+
+    def _first_format(self) -> int | None:
+        """Any later checkpoint tells under whose rules the run began."""
+        later = self._command.run.checkpoint if self._world.is_first else None
+        reader = CheckpointReader(self._world, {STATE: later.folder / STATE} if later else {}, source=0)
+        return first_format(Stored(reader, 0, 0, state=reader.read(STATE) or {}))
 
     def _save(self, rehearsal: Rehearsal) -> Saved:
         # A run never saves weights that have overflowed, but they may be just what there is to find.

@@ -192,7 +192,11 @@ class Loop:
         )
 
     def _position(self, loss: float | None) -> Position:
-        return self._throughput.position(self._progress.step, self._progress.samples_seen, loss)
+        position = self._throughput.position(self._progress.step, self._progress.samples_seen, loss)
+        if (unit := self._run.unit) is not None:
+            each = self._metrics.weight_per_sample(self._run.size.batch_size_at)
+            position.units_per_second[unit] = position.samples_per_second * each
+        return position
 
     def _log_reports(self, step: int) -> None:
         """The pictures that a step has logged, and the samples that it has skipped, from all processes."""
@@ -214,10 +218,12 @@ class Loop:
 
     def _log_speed(self, *, is_last: bool) -> None:
         self._next_speed_event = time.monotonic() + _SPEED_EVENT_SECONDS
+        position = self._position(None)
+        speeds = {"samples": position.samples_per_second} | position.units_per_second
         self._log.event(
             "speed",
             self._progress.step,
-            samples_per_second=round(self._position(None).samples_per_second, 2),
+            **{f"{unit}_per_second": round(speed, 2) for unit, speed in speeds.items()},
             seconds=self._throughput.seconds(),
             **machine.peak_memory(self._world.device),
         )

@@ -4,6 +4,8 @@ import functools
 import logging
 import math
 import operator
+from collections import deque
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -15,6 +17,7 @@ from samestep.parallel.world import World
 logger = logging.getLogger(__name__)
 
 _MOST_UNREAD_RESULTS = 1000
+_RECENT_STEPS = 50
 
 _ExactSums = dict[str, tuple[Fraction | None, Fraction | None]]
 """A weighted sum and its weight, as fractions, which add up to the same in any order. None is not finite."""
@@ -26,10 +29,15 @@ class TrainMetrics:
         self._prefixes = {name: f"{name}/" if len(phases) > 1 else "" for name in phases}
         self._unread: list[UpdateResult] = []
         self._losses: dict[str, float] = {}
+        self._weights: deque[tuple[int, float]] = deque(maxlen=_RECENT_STEPS)
 
     @property
     def latest_loss(self) -> float | None:
         return sum(self._losses.values()) if self._losses else None
+
+    def weight_per_sample(self, batch_size_at: Callable[[int], int]) -> float:
+        """Over the latest steps, as the first phase of each has counted it."""
+        return sum(weight for _, weight in self._weights) / (sum(batch_size_at(n) for n, _ in self._weights) or 1)
 
     def add(self, results: list[UpdateResult]) -> None:
         """On a GPU, results wait for the next train line, because reading one waits for the device."""
@@ -42,6 +50,8 @@ class TrainMetrics:
         results, self._unread = self._unread, []
         for result in results:
             prefix = self._prefixes[result.phase]
+            if not self._weights or self._weights[-1][0] != result.step:
+                self._weights.append((result.step, float(result.weight)))
             for name, value in result.latest_values.items():
                 self._progress.latest_values[prefix + name] = value
             if result.loss_scale is not None:

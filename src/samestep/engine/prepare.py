@@ -179,7 +179,7 @@ def choose_tuning(
     decisions: dict[str, Any],
     parallelism: Parallelism,
 ) -> Tuning:
-    is_format_1 = stored is not None and bool(stored.state) and "decisions" not in stored.state
+    is_format_1 = bool(stored.state) and "decisions" not in stored.state if stored else decisions["first_format"] == 1
     weights = [*convolution_weights(trial.task), *(convolution_weights(average) if average is not None else ())]
     is_wanted = (
         config.memory_format == "auto"

@@ -33,6 +33,8 @@ class RunSpec:
     split: Split = field(default_factory=Split)
     on_every_host: bool = True
     """Whether hosts that do not share the run folder keep one each."""
+    first_format: int | None = None
+    """Whose rules a start without a checkpoint follows, if it repeats an older run's."""
     build_as_format_1: Callable[[], Job] | None = None
     """Set if a run that began in format 1 would have other data."""
     is_last_use: bool = False
@@ -64,4 +66,5 @@ class Run:
     """The settings and data, which a resume is compared with."""
     test: Any = None
     """The job's test set."""
+    unit: str | None = None
     stopwatch: Stopwatch = field(default_factory=Stopwatch)

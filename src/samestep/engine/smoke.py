@@ -1,10 +1,11 @@
 """A few steps of every phase, an evaluation, a save and a resume. Each method is a collective."""
 
+import contextlib
 import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from samestep.data.source import MicroBatch
 from samestep.engine import checks, estimate
-from samestep.engine.evaluation.evaluator import Evaluation
+from samestep.engine.evaluation.evaluator import NEEDING_MORE_DATA
+from samestep.engine.evaluation.final import score_test_set
 from samestep.engine.gradients import Summed
 from samestep.engine.monitor import check_monitor
 from samestep.engine.rehearsal import Outcome, Rehearsal, Saved
@@ -81,9 +83,11 @@ class Smoke:
     def _start(self, saved: Saved | None) -> Rehearsal:
         spec = self._build()
         self._most_batches = spec.config.eval.max_batches
-        settings = spec.config.eval.model_copy(update={"max_batches": min(self._most_batches or 2, _EVAL_BATCHES)})
-        spec = replace(spec, config=spec.config.model_copy(update={"eval": settings}), reset_optimizer=False)
-        return Rehearsal(replace(spec, accept_changes=False), self._world, saved)
+        settings = spec.config.eval.model_copy(
+            update={"max_batches": min(self._most_batches or _EVAL_BATCHES, _EVAL_BATCHES)}
+        )
+        config = spec.config.model_copy(update={"eval": settings})
+        return Rehearsal(replace(spec, config=config, accept_changes=False, reset_optimizer=False), self._world, saved)
 
     def _before_resume(self, rehearsal: Rehearsal) -> tuple[Saved, list[int], list[Outcome], str]:
         run, state, world = rehearsal.run, rehearsal.state, self._world
@@ -119,25 +123,34 @@ class Smoke:
         return outcomes
 
     def _evaluate(self, rehearsal: Rehearsal) -> None:
-        evaluator, world = rehearsal.run.evaluator, self._world
-        if not evaluator.source.datasets:
-            return
-        logger.info("Evaluating up to %d batches of each validation set.", _EVAL_BATCHES)
-        started = time.perf_counter()
-        evaluation: Evaluation | None
+        run, world = rehearsal.run, self._world
+        if run.evaluator.source.datasets:
+            logger.info("Evaluating up to %d batches of each validation set.", _EVAL_BATCHES)
+            started = time.perf_counter()
+            with self._forgiving_the_summary():
+                evaluation = run.evaluator.run()
+                with world.together():
+                    assert evaluation is not None
+                    check_monitor(run.config.eval, evaluation)
+            self._costs.evaluation = time.perf_counter() - started
+            self._costs.evaluation_batch = run.evaluator.latest_batch_seconds
+        if run.test is not None:
+            logger.info("The same for the test set.")
+            with self._forgiving_the_summary():
+                score_test_set(
+                    rehearsal.state.task, run.test, run.evaluator, None, rehearsal.flags, world, _EVAL_BATCHES
+                )
+
+    @contextlib.contextmanager
+    def _forgiving_the_summary(self) -> Iterator[None]:
+        """It may need the whole set, and its errors cannot be told from those."""
         try:
-            evaluation = evaluator.run()
+            yield
         except Exception as error:
-            # A trial forgives only a `summarize` that needs more data, and one batch must show that it is that.
-            is_summary = raised_everywhere(error) and world.broadcast(world.watchdog.doing == "summarizing")
-            if not is_summary or (evaluation := evaluator.run(trial=True)) is None or evaluation.is_summarized:
+            is_forgiven = isinstance(error, NEEDING_MORE_DATA) and self._world.watchdog.doing == "summarizing"
+            if not (raised_everywhere(error) and self._world.broadcast(is_forgiven)):
                 raise
-            logger.warning("`summarize` fails on so few batches, so it is untried: %s", world.broadcast(repr(error)))
-        assert evaluation is not None
-        self._costs.evaluation = time.perf_counter() - started
-        self._costs.evaluation_batch = evaluator.latest_batch_seconds
-        with world.together():
-            check_monitor(rehearsal.run.config.eval, evaluation)
+            logger.warning("`summarize` fails, perhaps only as it has so few batches: %r", error)
 
     def _save(self, rehearsal: Rehearsal) -> Saved:
         state, world, started = rehearsal.state, self._world, time.perf_counter()

@@ -77,7 +77,7 @@ def _start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool
     parallelism = _make_parallelism(config, spec, world)
 
     decisions = dict(stored.state.get("decisions", {"first_format": 1})) if stored else {}
-    decisions.setdefault("first_format", store.FORMAT_VERSION)
+    decisions.setdefault("first_format", spec.first_format or store.FORMAT_VERSION)
 
     # 2. The data, and from it the run's length.
     earlier_state = stored.state if stored else {}
@@ -190,7 +190,7 @@ def _start(spec: RunSpec, world: World, stored: Stored | None, *, to_train: bool
     run = Run(
         config, size, world, batches, parallelism, evaluator, backend_flags, seed, precision, resources, description
     )
-    return Started(replace(run, test=job.test), state, changes)
+    return Started(replace(run, test=job.test, unit=job.unit), state, changes)
 
 
 def _make_parallelism(config: Config, spec: RunSpec, world: World) -> Parallelism:

@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from samestep.fileio.streams import guarded_output
@@ -72,10 +72,13 @@ class Position:
     loss: float | None = None
     samples_per_second: float = 0.0
     seconds_left: float | None = None
+    units_per_second: dict[str, float] = field(default_factory=dict)
+    """In the job's own unit, if it names one."""
 
     def speed(self) -> str:
         left = "-:--:--" if self.seconds_left is None else format_duration(self.seconds_left)
-        return f"{self.samples_per_second:,.1f} samples/s  {left} left"
+        units = "".join(f"{speed:,.0f} {unit}/s  " for unit, speed in self.units_per_second.items())
+        return f"{self.samples_per_second:,.1f} samples/s  {units}{left} left"
 
 
 class Display:

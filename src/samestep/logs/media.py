@@ -1,9 +1,9 @@
-"""Pictures and histograms that a task logs."""
+"""Pictures, histograms and text that a task logs."""
 
 import contextlib
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from samestep.task import Task, context_of
 
 _MOST_IMAGES = 64
 _BINS = 64
+_MOST_CHARACTERS = 100_000
 
 Media = dict[tuple[str, str], Any]
 """By kind and name."""
@@ -29,9 +30,9 @@ class MediaBuffer:
     def __bool__(self) -> bool:
         return bool(self._media)
 
-    def add(self, kind: str, name: str, values: Tensor) -> None:
+    def add(self, kind: str, name: str, values: Any) -> None:
         if (kind, name) not in self._media:
-            self._media[kind, name] = encode_png(name, values) if kind == "image" else histogram(values)
+            self._media[kind, name] = _ENCODERS[kind](name, values)
 
     def take(self) -> Media:
         media, self._media = self._media, {}
@@ -76,6 +77,14 @@ def encode_png(name: str, images: Tensor) -> bytes:
     return file.getvalue()
 
 
+def plain_text(name: str, given: Any) -> dict[str, str]:
+    parts = list(given) if isinstance(given, list | tuple) else [given]
+    if odd := [part for part in parts if not isinstance(part, str)]:
+        raise InputError(f"log_text('{name}') got a {type(odd[0]).__name__}. It takes text, or a list of texts.")
+    text = "\n\n".join(parts).encode(errors="backslashreplace").decode()  # a model may emit half a character
+    return {"text": text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"}
+
+
 def histogram(values: Tensor) -> dict[str, Any]:
     numbers = torch.as_tensor(values).detach().flatten().cpu().double().numpy()
     finite = numbers[np.isfinite(numbers)]
@@ -84,3 +93,10 @@ def histogram(values: Tensor) -> dict[str, Any]:
     except ValueError:  # a range too narrow for its magnitude to be divided
         counts, edges = np.array([len(finite)]), np.array([finite.min(), finite.max()])
     return {"edges": edges.tolist(), "counts": counts.tolist(), "non_finite": len(numbers) - len(finite)}
+
+
+_ENCODERS: dict[str, Callable[[str, Any], Any]] = {
+    "image": encode_png,
+    "histogram": lambda name, values: histogram(values),
+    "text": plain_text,
+}

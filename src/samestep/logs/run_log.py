@@ -71,9 +71,10 @@ class RunLog:
 
         with self._file("metrics") as file:
             file.drop_tail(up_to(last_lines))
-        if self.folder.histograms.exists():
-            with self._file("histograms") as file:
-                file.drop_tail(up_to({**last_lines, "train": step - 1}))
+        for name in ("histograms", "texts"):
+            if getattr(self.folder, name).exists():
+                with self._file(name) as file:
+                    file.drop_tail(up_to({**last_lines, "train": step - 1}))
         with self._file("events") as file:
             file.filter_tail(events_offset, lambda event: event.get("event") not in _REPEATED_EVENTS)
 
@@ -115,8 +116,8 @@ class RunLog:
     @_writes
     def media(self, media: Media, split: str, step: int) -> None:
         for (kind, name), content in media.items():
-            if kind == "histogram":
-                self._append("histograms", {"step": step, "split": split, "name": name, **content})
+            if kind in ("histogram", "text"):
+                self._append(f"{kind}s", {"step": step, "split": split, "name": name, **content})
             else:
                 folder = self.folder.images / folder_name(name)
                 folder.mkdir(parents=True, exist_ok=True)

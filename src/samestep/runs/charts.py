@@ -42,8 +42,8 @@ def short(value: float) -> str:
 
 
 class _Axis:
-    def __init__(self, values: Values, start: float, end: float, is_log: bool) -> None:
-        self.is_log, self._start, self._end = is_log, start, end
+    def __init__(self, values: Values, start: float, end: float, is_log: bool, is_whole: bool = False) -> None:
+        self.is_log, self._is_whole, self._start, self._end = is_log, is_whole, start, end
         self.low, self.high = (float(self._level(extreme)) for extreme in (values.min(), values.max()))
         if self.high - self.low <= 1e-9 * abs(self.high) or self.high == self.low:
             margin = abs(self.high) / 10 or 1.0
@@ -61,9 +61,11 @@ class _Axis:
         step = (
             math.ceil(rough) if self.is_log else next(unit * n for n in (1, 2, 2.5, 5, 10) if unit * n >= rough * 0.8)
         )
+        step = max(int(step), 1) if self._is_whole else step
         levels = np.arange(math.ceil(self.low / step), math.floor(self.high / step) + 1) * float(step)
         values = np.asarray(10.0**levels if self.is_log else levels, dtype=np.float64)
-        return list(zip(self.place(values).tolist(), map(short, values + 0.0), strict=True))
+        labels = [f"{value:,.0f}" if self._is_whole and value % 1000 else short(value) for value in values + 0.0]
+        return list(zip(self.place(values).tolist(), labels, strict=True))
 
 
 def _points(x: Values, y: Values) -> str:
@@ -79,11 +81,16 @@ def _frame(x: _Axis, y: _Axis, x_label: str) -> list[str]:
 
 
 def line_chart(
-    curves: Sequence[Curve], x_label: str, *, log_x: bool = False, marks: Sequence[tuple[float, str]] = ()
+    curves: Sequence[Curve],
+    x_label: str,
+    *,
+    log_x: bool = False,
+    whole_x: bool = False,
+    marks: Sequence[tuple[float, str]] = (),
 ) -> str:
     """Values that are all positive and mostly far below their peak get a logarithmic axis."""
     spread = np.concatenate([values for curve in curves for values in (curve.low, curve.high)])
-    x = _Axis(np.concatenate([curve.x for curve in curves]), _LEFT, _RIGHT, log_x)
+    x = _Axis(np.concatenate([curve.x for curve in curves]), _LEFT, _RIGHT, log_x, whole_x)
     y = _Axis(
         spread,
         _BOTTOM,

@@ -14,6 +14,7 @@ from samestep.fileio.json_lines import read_records
 from samestep.runs.saved_run import SavedRun
 
 _LINES_BEFORE = 5
+_STEPS_WORTH_A_LINE = 100
 # A resume takes these without a word, but the steps before it were taken with the old values.
 _ALSO_UNDONE = ("steps", "epochs", "bad_samples", "compile", "tf32", "eval", "init_from")
 
@@ -25,7 +26,7 @@ class Leg:
     step: int
     config: dict[str, Any]
     start: dict[str, Any]
-    """Its event."""
+    """The event of its start."""
     changed: set[str] = field(default_factory=set)
 
 
@@ -34,7 +35,7 @@ class Plan:
     candidates: range
     """The steps to choose the worst from, counted as the log does."""
     stop: int
-    """The replay goes this far, to reach the line that covers them."""
+    """The replay goes this far, to reach the line that covers them, unless that is far off."""
     checkpoint: store.Checkpoint | None
     first: int
     """The steps that are done where it begins."""
@@ -76,6 +77,7 @@ def make_plan(run: SavedRun, step: int, *, exact: bool) -> Plan:
     checkpoint = run.folder.checkpoints.newest_until(candidates.start - 1)
     first = checkpoint.step if checkpoint else legs[0].step
     stop = step - 1 if failed else max([step, *logged[-1:]])
+    stop = step if stop - step > max(step - first, _STEPS_WORTH_A_LINE) else stop
     earliest = min([first + 1, *logged[max(before - _LINES_BEFORE, 0) :][:1]])
     for line in read_records(run.folder.metrics):
         if line.get("step", 0) > stop:

@@ -1,8 +1,8 @@
-"""The pictures and histograms of the report."""
+"""The pictures, histograms and text of the report."""
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _MOST_STEPS, _MOST_NAMES, _LONGEST_SIDE = 8, 24, 900
 _SMALL_BYTES = 100_000
+_MOST_CHARACTERS = 10_000
 
 
 def _embedded(file: Path) -> str | None:
@@ -64,13 +65,29 @@ def pictures(runs: Sequence[SavedRun], labels: Sequence[str]) -> Iterator[Html]:
 
 
 def histograms(runs: Sequence[SavedRun], labels: Sequence[str]) -> Iterator[Html]:
-    for number, run in enumerate(runs):
+    def show(line: dict[str, Any], number: int) -> Html:
+        return Html(charts.histogram(line["edges"], line["counts"], number))
+
+    return _from_lines([run.folder.histograms for run in runs], labels, show)
+
+
+def texts(runs: Sequence[SavedRun], labels: Sequence[str]) -> Iterator[Html]:
+    def show(line: dict[str, Any], number: int) -> Html:
+        return tag("pre", "\n" + line["text"][:_MOST_CHARACTERS])  # a browser drops the first line break
+
+    return _from_lines([run.folder.texts for run in runs], labels, show)
+
+
+def _from_lines(
+    files: list[Path], labels: Sequence[str], show: Callable[[dict[str, Any], int], Html]
+) -> Iterator[Html]:
+    for number, file in enumerate(files):
         named: dict[str, list[dict[str, Any]]] = {}
-        for line in read_records(run.folder.histograms):
+        for line in read_records(file):
             own = named.setdefault(f"{line['split']} {line['name']}", [])
             own.append(line)
             if len(own) > 1000:  # thinned as it goes, so that a long log takes little memory
                 del own[1:-1:2]
         for name, lines in list(named.items())[:_MOST_NAMES]:
-            slides = [(x["step"], Html(charts.histogram(x["edges"], x["counts"], number))) for x in _spread(lines)]
-            yield _slides(name + f" ({labels[number]})" * (len(runs) > 1), number, slides)
+            slides = [(line["step"], show(line, number)) for line in _spread(lines)]
+            yield _slides(name + f" ({labels[number]})" * (len(files) > 1), number, slides)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import InputError, abridge
+from samestep.fileio.json_lines import read_records
+from samestep.logs import spikes
 from samestep.logs.console import format_duration, format_number
 from samestep.runs import charts, curves, report_media, report_review
 from samestep.runs.markup import Html, grid, join, section, table, tag
@@ -19,6 +21,7 @@ from samestep.stopwatch import ACTIVITIES
 
 _SIGNATURE = '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="generator" content="samestep">\n'
 _MOST_CHARTS, _MOST_EVENTS, _MOST_MARKS, _MOST_CHARTED_MEMBERS = 60, 200, 30, 8
+_MOST_SPIKES = 10
 _EVENTS = {
     "stop": "stopped", "finish": "finished", "failure": "failed", "changed_settings": "changed settings",
     "skipped_step": "skipped a step", "skipped_sample": "skipped a sample", "mirror_failure": "the mirror failed",
@@ -57,10 +60,12 @@ class _Report:
             section("Validation", self._validation()),
             section("Test", self._scores([run.summary.get("test") or {} for run in self._runs])),
             section("Training", grid(self._charts("train"))),
+            section("Spikes", table(["Run", "Step", "Value", "There", "Before", "To look into it"], self._spikes())),
             section("Mistakes", *report_review.mistakes(self._runs, self._labels)),
             section("Each class", *map(self._class_table, self._per_class)),
             section("Data", *report_review.data(self._runs, self._labels)),
             section("Pictures", grid(report_media.pictures(self._runs, self._labels))),
+            section("Text", grid(report_media.texts(self._runs, self._labels))),
             section("Histograms", grid(report_media.histograms(self._runs, self._labels))),
             section("Where the time went", table(["Run", "", *ACTIVITIES], self._times())),
             section("Settings", *self._settings()),
@@ -88,7 +93,7 @@ class _Report:
                 f"{step:,}" + (f" of {summary['total_steps']:,}" if "total_steps" in summary else ""),
                 f"{best['monitor']} {format_number(best['value'])}, at step {best['step']:,}" if best else "",
                 format_duration(sum(_seconds(run).values())),
-                f"{speeds[-1]['samples_per_second']:,.1f}" if speeds else "",
+                _speed(speeds[-1]) if speeds else "",
                 f"{max(peaks):,.0f} MB" if peaks else "",
                 f"{skips.count('skipped_step')} steps, {skips.count('skipped_sample')} samples",
             ]
@@ -130,7 +135,7 @@ class _Report:
         names = dict.fromkeys(name for series in self._series for own, name in series if own == split)
         monitors = {run.config.get("eval", {}).get("monitor") for run in self._runs}
         hidden = self._of_classes if split == "val" else set()
-        shown = [name for name in names if name not in hidden and name.rpartition("/")[2] != "samples"]
+        shown = [name for name in names if name not in hidden and name.rpartition("/")[2] not in ("samples", "partial")]
         resumes = [event["step"] for run in self._runs for event in run.events if event.get("resumed")]
         marks = [(step, "") for step in resumes] if self._axis == "step" and len(resumes) <= _MOST_MARKS else []
         for name in sorted(shown, key=lambda name: split == "val" and name not in monitors)[:_MOST_CHARTS]:
@@ -138,10 +143,24 @@ class _Report:
                 (number, series[split, name]) for number, series in enumerate(self._series) if (split, name) in series
             ]
             lines = [curves.thinned(self._labels[number], number, *values) for number, values in own]
-            chart = Html(charts.line_chart(lines, self._axis.partition("_")[0], marks=marks))
-            yield tag("figure", tag("figcaption", name), chart, tag("output"))
+            chart = Html(charts.line_chart(lines, self._axis.partition("_")[0], marks=marks, whole_x=True))
+            is_partial = split == "val" and any(("val", "partial") in series for series in self._series)
+            yield tag("figure", tag("figcaption", name + " (partial)" * is_partial), chart, tag("output"))
         if shown[_MOST_CHARTS:]:
             yield tag("p", f"Only in metrics.jsonl: {abridge(shown[_MOST_CHARTS:], 20)}.")
+
+    def _spikes(self) -> Iterator[list[object]]:
+        for number, (run, series) in enumerate(zip(self._runs, self._series, strict=True)):
+            found = []
+            for name in spikes.loss_names(name for split, name in series if split == "train"):
+                places, losses = series["train", name]
+                found += [(places[n], name, losses[n], usual) for n, usual in spikes.find_spikes(losses)]
+            found.sort(key=lambda spike: (spike[3] - spike[2]) / (abs(spike[3]) or 1))
+            steps = _steps_at(run, {spike[0] for spike in found}) if found and self._axis != "step" else {}
+            for place, name, loss, usual in sorted(found[:_MOST_SPIKES]):
+                step = steps.get(place, int(place))
+                command = tag("code", spikes.replay_command(run.name, step))
+                yield [self._name(number), f"{step:,}", name, format_number(loss), format_number(usual), command]
 
     def _class_table(self, metric: str) -> Html:
         def cell(number: int, member: str) -> Html:
@@ -195,10 +214,22 @@ class _Report:
                     f"{when:%Y-%m-%d %H:%M:%S}",
                     f"{event.get('step', 0):,}",
                     what,
-                    _details(event),
+                    join([_details(event), " ", tag("code", spikes.replay_command(run.name, event["step"]))])
+                    if event["event"] == "skipped_step"
+                    else _details(event),
                 ]
             if left_out:
                 yield [self._name(number), "", "", "", f"{len(left_out):,} more skips are in events.jsonl."]
+
+
+def _steps_at(run: SavedRun, samples_seen: set[float]) -> dict[float, int]:
+    lines = read_records(run.folder.metrics)
+    return {line["samples_seen"]: line["step"] for line in lines if line.get("samples_seen") in samples_seen}
+
+
+def _speed(event: dict[str, Any]) -> str:
+    units = [(key.removesuffix("_per_second"), value) for key, value in event.items() if key.endswith("_per_second")]
+    return f"{units[0][1]:,.1f}" + "".join(f" ({value:,.0f} {unit}/s)" for unit, value in units[1:])
 
 
 def _seconds(run: SavedRun) -> dict[str, float]:

@@ -27,6 +27,9 @@ from samestep.parallel import tree
 from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.task import Task
 
+NEEDING_MORE_DATA = (ValueError, ArithmeticError, IndexError, AssertionError, RuntimeError)
+"""What a `summarize` may raise if it is given only a part of the set."""
+
 
 @dataclass
 class _Tally:
@@ -218,7 +221,7 @@ class Evaluator:
                             prefix + k: v for k, v in self._metrics.directions(key, total).items()
                         }
                 summary = self._call_summarize(values)
-            except (ValueError, ArithmeticError, IndexError, AssertionError, RuntimeError):
+            except NEEDING_MORE_DATA:
                 if not trial:
                     raise
                 summary, evaluation.is_summarized = {}, False  # it may need more than one batch

@@ -23,12 +23,21 @@ logger = logging.getLogger(__name__)
 
 
 def score_test_set(
-    task: Task, data: Any, evaluator: Evaluator, best: Path | None, flags: StepFlags, world: World
+    task: Task,
+    data: Any,
+    evaluator: Evaluator,
+    best: Path | None,
+    flags: StepFlags,
+    world: World,
+    most_batches: int | None = None,
 ) -> Evaluation | None:
     """A collective, which gives None if it is stopped. Without `best`, it takes the weights that validation would."""
     tested = Job(task, val=data)
     source = replace(
-        evaluator.source, datasets=validation_sets(tested), assignment=DataAssignment(tested, world, Split())
+        evaluator.source,
+        datasets=validation_sets(tested),
+        assignment=DataAssignment(tested, world, Split()),
+        most_batches=most_batches,
     )
     weights = CheckpointReader(world, {store.BEST: best}, source=0).read(store.BEST) if best else None
     evaluation = evaluator.on(source, functools.partial(_loaded, task, weights) if weights else None).run(flags)

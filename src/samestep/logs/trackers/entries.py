@@ -1,5 +1,6 @@
 """What a run has logged, read as it grows."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ Marks = dict[str, int]
 
 @dataclass(frozen=True)
 class Entry:
-    kind: Literal["scalars", "histogram", "image"]
+    kind: Literal["scalars", "histogram", "image", "text"]
     name: str
     step: int
     content: Any
@@ -30,7 +31,7 @@ class Logs:
         self._offsets: dict[str, int] = {}
 
     def read_new(self) -> Iterator[Entry]:
-        for entry in (entry for read in (self._scalars, self._histograms, self._images) for entry in read()):
+        for entry in itertools.chain(self._scalars(), self._histograms(), self._texts(), self._images()):
             if entry.step > self._marks.get(entry.stream, -1):
                 self._marks[entry.stream] = entry.step
                 yield entry
@@ -52,6 +53,10 @@ class Logs:
     def _histograms(self) -> Iterator[Entry]:
         for line in self._lines("histograms.jsonl"):
             yield Entry("histogram", f"{line['split']}/{line['name']}", line["step"], line)
+
+    def _texts(self) -> Iterator[Entry]:
+        for line in self._lines("logged-text.jsonl"):
+            yield Entry("text", f"{line['split']}/{line['name']}", line["step"], line["text"])
 
     def _images(self) -> Iterator[Entry]:
         for folder in sorted((self._folder / "images").glob("*")):

@@ -50,6 +50,9 @@ class Mlflow(Tracker):
         for entry in entries:
             if entry.kind == "image":
                 self._client.log_artifact(self._id, str(entry.content), f"images/{entry.name}")
+            elif entry.kind == "text":
+                place = f"text/{folder_name(entry.name)}/step-{entry.step:08d}.txt"
+                self._client.log_text(self._id, entry.content, place)
             elif entry.kind == "histogram":  # MLflow has no histograms of its own
                 place = f"histograms/{folder_name(entry.name)}/step-{entry.step:08d}.json"
                 self._client.log_dict(self._id, entry.content, place)

@@ -7,7 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from samestep.logs.trackers.entries import Entry, Marks
@@ -43,6 +44,11 @@ class TensorBoard(Tracker):
 def _values(entry: Entry) -> list[Summary.Value]:
     if entry.kind == "scalars":
         return [Summary.Value(tag=name, simple_value=value) for name, value in entry.content.items()]
+    if entry.kind == "text":  # TensorBoard reads Markdown, in which indented lines are shown as they are
+        content = "\n".join(f"    {line}" for line in entry.content.splitlines()).encode()
+        about = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        tensor = TensorProto(dtype="DT_STRING", string_val=[content])
+        return [Summary.Value(tag=f"text/{entry.name}", metadata=about, tensor=tensor)]
     if entry.kind == "image":
         png = entry.content.read_bytes()
         width, height = struct.unpack(">II", png[16:24])

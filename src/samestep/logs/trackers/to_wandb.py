@@ -41,6 +41,8 @@ class Wandb(Tracker):
 def _values(entry: Entry) -> dict[str, Any]:
     if entry.kind == "scalars":
         return entry.content | {f"{entry.name}/step": entry.step}
+    if entry.kind == "text":
+        return {f"text/{entry.name}": wandb.Table(columns=["step", "text"], data=[[entry.step, entry.content]])}
     if entry.kind == "image":
         return {f"images/{entry.name}": wandb.Image(str(entry.content))}
     return {f"histograms/{entry.name}": wandb.Histogram(np_histogram=(entry.content["counts"], entry.content["edges"]))}
