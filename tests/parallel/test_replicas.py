@@ -55,3 +55,12 @@ def test_ranks_take_turns_at_a_breakpoint_and_the_watchdog_waits(new_run, tmp_pa
         ["train", run.config, "--out", run.out, "--nproc", 2], typed, tmp_path, {"TROUBLE": "breakpoint"}
     )
     command.expect(0, "('first', 4)", "('second', 4)", "(Pdb, rank 0)", "(Pdb, rank 1)", "imitate()")
+
+
+@pytest.mark.slow
+def test_sharding_groups_compare_their_shards(new_run):
+    run = new_run(TROUBLED, sharding="full", sharding_group=2)
+    run.start(nproc=4, env={"TROUBLE": "bit"}).expect_error(
+        1, "By step 8", "differs between rank 1 and rank 3, in 1 of 16"
+    )
+    assert "no replicas" not in run.start(nproc=4).expect(0).output

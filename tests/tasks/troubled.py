@@ -30,7 +30,8 @@ class Troubled(samestep.Task):
     def before_step(self):
         self.calls += 1
         if trouble("bit") and self.step == 5 and os.environ["RANK"] == "1":
-            self.net[3].weight.data.view(torch.int32)[2, 3] ^= 1 << 12
+            weight = self.net[3].weight.data
+            getattr(weight, "_local_tensor", weight).view(torch.int32)[1, 3] ^= 1 << 12
 
     def imitate(self, batch):
         if trouble("breakpoint") and self.step == 1 and self.training:

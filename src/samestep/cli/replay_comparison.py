@@ -80,9 +80,11 @@ class Comparison:
                 f"The run was on {min(self._devices)}, and this is {self._hardware['device']}. "
                 "The samples are the same, but dropout, other draws on the device and the bits are not."
             )
-        if self._needs_processes:
+        if self._needs_processes and (distance or self._parting):
             setting = "shared_batch_norm" if self._config.shared_batch_norm else "sharding: full"
-            found.append(f"With {setting}, only {min(self._needs_processes)} process(es) give the run's own values.")
+            found.append(
+                f"With {setting}, the values may depend on the run's {min(self._needs_processes)} process(es)."
+            )
         found += [f"Changed since the checkpoint: {change}" for change in dict.fromkeys(map(str, self.changes))]
         return "\n".join(found)
 

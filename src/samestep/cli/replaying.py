@@ -24,8 +24,8 @@ from samestep.engine.diagnosis.findings import Examination, Part, times_usual
 from samestep.engine.diagnosis.passes import Passes
 from samestep.engine.diagnosis.samples import NotingCollate
 from samestep.engine.rehearsal import Outcome, Rehearsal, Saved
-from samestep.engine.stored import Stored
 from samestep.engine.state import non_finite_parameters
+from samestep.engine.stored import Stored
 from samestep.errors import FAILED, FINISHED, InputError, RunError, SampleError, suggest
 from samestep.logs.console import Display, Position
 from samestep.parallel.world import World, raised_everywhere, with_marks_of
@@ -110,6 +110,10 @@ class Replay:
         changes: dict[str, Any] = {"workers": 0} if examines else {}
         if (shared := spec.config.shared_batch_norm) and shared.group_size != "all" and world.size % shared.group_size:
             changes["shared_batch_norm"] = None
+        if world.size % min(spec.config.sharding_group or 1, world.size):
+            changes["sharding_group"] = None
+        if examines and spec.config.sharding == "full" and world.size > 1:
+            changes["bitwise"] = False  # its tree needs a pass over all micro-batches for a look at one
         spec = replace(
             spec,
             config=spec.config.model_copy(update=changes),

@@ -68,15 +68,18 @@ def describe(rehearsal: Rehearsal, costs: Costs, saved: Saved, most_batches: int
         return round(_over_the_run(StepInterval(every, run.size).ends_at, total))
 
     saves, for_ever = occasions(config.checkpoint.every) + 1, occasions(config.checkpoint.keep_every)
-    saving = (saves + for_ever) * costs.save if config.sharding != "none" else costs.save  # else in the background
-    sizes = saved.sizes
-    best = sizes.get(store.MODEL, 0) * bool(batches)
-    each, kept = sum(sizes.values()) + best, min(saves, config.checkpoint.keep + 1) + for_ever
-    disk = kept * each + best + sizes.get(store.MODEL, 0) + sizes.get(store.EMA, 0)
+    is_in_background = config.sharding != "optimizer"
+    saving = costs.save * (1 if is_in_background else saves + for_ever)
+    state_bytes, model = sum(saved.sizes.values()), saved.sizes[store.MODEL]
+    if saved.sizes.keys() - set(store.PARTS):  # the model's rows lie in other files
+        model += sum(p.numel() * p.itemsize for p in rehearsal.state.task.parameters())
+    best = model * bool(batches)
+    each, kept = state_bytes + best, min(saves, config.checkpoint.keep + 1) + for_ever
+    disk = kept * each + best + model * (1 + (config.ema is not None))
     peaks = {name: 1e6 * max(own[name] for own in costs.memory) for name in costs.memory[0]}
     memory = f"{_size(peaks['peak_memory_mb'])} a process, without its loader workers and the cache"
     memory += f"; {_size(peaks['peak_device_memory_mb'])} on each GPU" if len(peaks) > 1 else ""
-    memory += f"; {_size(sum(sizes.values()))} more on rank 0 during a save" if config.sharding == "none" else ""
+    memory += f"; {_size(state_bytes / run.parallelism.num_shards)} more during a save" * is_in_background
     parts = f"{format_duration(training)} for {total:,} steps"
     parts += f", {format_duration(evaluating)} for {evaluations:,} evaluation(s)" if batches else ""
     return (

@@ -60,7 +60,7 @@ class Loop:
         self._profiler.warn_if_out_of_reach(progress.step, run.size.total_steps)
         self._rounding = RoundingCheck(state.task, config.schedule.warmup.steps(run.size), run.size.total_steps)
         if config.checkpoint.compare_replicas:
-            replicas.say_if_sharded(state.task)
+            replicas.say_if_sharded(run.parallelism)
         self._next_speed_event = 0.0
         self._owes_save = self._keeps_next_save = False
         self._test_values: dict[str, Any] = {}
@@ -311,7 +311,7 @@ class Loop:
             if in_background and self._skipped_updates.is_recent:
                 return  # these weights may be what is wrong, and must not push the good checkpoints out
             if run.config.checkpoint.compare_replicas:
-                replicas.check_replicas(self._state.task, self._world, self._progress.step)
+                replicas.check_replicas(self._state.task, run.parallelism, self._progress.step)
             self._check_loadable()
             about = run.description | {
                 "events_offset": self._log.events_offset(),

@@ -140,13 +140,14 @@ class Rehearsal:
         """Into a new folder on rank 0's host."""
         run, state, world = self.run, self.state, self.world
         out, timeout = world.broadcast(str(folder)), run.config.timeout.seconds
+        shards = run.parallelism.num_shards
         with open_storage(out, None, timeout, world, to_write=True, on_every_host=False) as storage:
             checkpointer = Checkpointer(storage, 1, self.job.metadata, _NoLog(), world)
             with state.evaluation_weights():
                 world.watchdog.beat("saving")
                 sums, about = self._metrics.all_unlogged_sums(), run.description | {"cursors": run.batches.cursors()}
                 parts = state.checkpoint_parts(about, sums, run.parallelism, is_writer=checkpointer.is_writer)
-                checkpointer.save(state.step, parts, keep_forever=False, in_background=False)
+                checkpointer.save(state.step, parts, keep_forever=False, in_background=False, num_shards=shards)
             world.raise_failures()
         entries = checkpointer.last.manifest["files"] if checkpointer.last else {}
         files = {name: storage.folder.checkpoints.path(state.step) / name for name in entries}

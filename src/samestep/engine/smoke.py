@@ -158,7 +158,7 @@ class Smoke:
         with world.together():
             state.as_built.check_loadable(state.task)
         if rehearsal.run.config.checkpoint.compare_replicas:
-            replicas.check_replicas(state.task, world, state.step)
+            replicas.check_replicas(state.task, rehearsal.run.parallelism, state.step)
         saved = rehearsal.save(self._scratch / "run")
         self._costs.save = time.perf_counter() - started
         return saved

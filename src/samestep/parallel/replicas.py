@@ -3,45 +3,59 @@
 import hashlib
 import logging
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samestep.errors import RunError, abridge
-from samestep.parallel.shards import is_sharded
+from samestep.parallel.parallelism import Parallelism
+from samestep.parallel.shards import is_sharded, local_part
 from samestep.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
+_WHOLE = -1
 
-def say_if_sharded(task: nn.Module) -> None:
-    if any(map(is_sharded, task.parameters())):
+
+def say_if_sharded(parallelism: Parallelism) -> None:
+    if parallelism.num_shards == parallelism.world.size > 1:
         logger.info("Under sharding: full, the parameters have no replicas, so a save compares only the buffers.")
 
 
-def check_replicas(task: nn.Module, world: World, step: int) -> None:
-    """A collective. It raises on all processes if any parameter or persistent buffer differs between them."""
+def check_replicas(task: nn.Module, parallelism: Parallelism, step: int) -> None:
+    """A collective. It raises on all processes if any parameter or persistent buffer differs between its replicas."""
+    world, num_shards = parallelism.world, parallelism.num_shards
     if world.size == 1:
         return
-    tensors = _replicated(task)
-    own = dict(zip(tensors, hash_tensors(list(tensors.values())), strict=True))
-    whole = hashlib.blake2b(repr(sorted(own.items())).encode(), digest_size=16).digest()
-    if not world.add_counts([world.broadcast(whole) != whole])[0]:
+    tensors = _weights(task, with_shards=num_shards < world.size)
+    keys = [(name, world.rank % num_shards if is_sharded(tensor) else _WHOLE) for name, tensor in tensors.items()]
+    own = dict(zip(keys, hash_tensors(list(map(local_part, tensors.values()))), strict=True))
+    # Two digests a process are enough to tell that all is well.
+    digests = {
+        shard: _digest([item for item in own.items() if item[0][1] == shard])
+        for shard in {_WHOLE, *(s for _, s in keys)}
+    }
+    seen = world.fold(set(digests.items()), operator.or_)
+    if len(seen) == len(dict(seen)):
         return
     hashes = world.gather(own)
-    names = [
-        name for name in {name: None for each in hashes for name in each} if len({h.get(name) for h in hashes}) > 1
-    ]
-    first = [each.get(names[0]) for each in hashes]
-    usual, count = Counter(first).most_common(1)[0]
-    odd = [rank for rank, found in enumerate(first) if found != usual]
-    if 2 * count > world.size:
+    found = {
+        key: {rank: each.get(key) for rank, each in enumerate(hashes) if key[1] in (_WHOLE, rank % num_shards)}
+        for key in dict.fromkeys(key for each in hashes for key in each)
+    }
+    found = {key: by_rank for key, by_rank in found.items() if len(set(by_rank.values())) > 1}
+    names, first = list(dict.fromkeys(name for name, _ in found)), next(iter(found.values()))
+    usual, count = Counter(first.values()).most_common(1)[0]
+    sound, odd = ([rank for rank in first if (first[rank] == usual) == wanted] for wanted in (True, False))
+    if 2 * count > len(first):
         who = f"on rank{'s' * (len(odd) > 1)} {abridge(odd, 8)} from the other ranks'"
     else:
-        who = f"between rank {first.index(usual)} and rank {odd[0]}"
-    extent = _extent(tensors.get(names[0]), first.index(usual), odd[0], world)
+        who = f"between rank {sound[0]} and rank {odd[0]}"
+    extent = _extent(local_part(tensors.get(names[0])), sound[0], odd[0], world)
     others = f" So do {abridge(names[1:], 3)}." if names[1:] else ""
     with world.together():
         raise RunError(
@@ -52,8 +66,12 @@ def check_replicas(task: nn.Module, world: World, step: int) -> None:
         )
 
 
-def _replicated(task: nn.Module) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {name: p for name, p in task.named_parameters() if not is_sharded(p)}
+def _digest(hashes: list[Any]) -> bytes:
+    return hashlib.blake2b(repr(sorted(hashes)).encode(), digest_size=16).digest()
+
+
+def _weights(task: nn.Module, *, with_shards: bool) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {name: p for name, p in task.named_parameters() if with_shards or not is_sharded(p)}
     for path, module in task.named_modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
