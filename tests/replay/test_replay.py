@@ -135,6 +135,11 @@ def test_a_rate_that_follows_plateaus_is_followed_from_the_log(new_run):
     replay(run, 14, "--exact").expect(0, TO_THE_BIT, "Step 14,")
 
 
+def test_a_stream_goes_on_from_its_cursors(new_run):
+    run = new_run(SPIKY, options={"stream": True}, steps=10, log={"every": 1}).train()
+    assert suspects(replay(run, 10).expect(0, TO_THE_BIT, "counted through the run")) == [96 + SCALED]
+
+
 def test_the_step_in_which_a_run_failed_fails_again(new_run):
     run, fault = new_run(SPIKY), {"FAULT": "loss:9:*:raise"}
     run.train(env=fault, status=1)

@@ -37,6 +37,11 @@ class Points(torch.utils.data.Dataset):
         return sample(index) + F.pad(0.01 * torch.randn(6), (0, 1))
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return map(sample, range(LENGTH))
+
+
 class Root(nn.Module):
     def forward(self, hidden, switch):
         return ((hidden.square() + 1) * switch).sqrt()
@@ -108,7 +113,7 @@ def decode(record):
     return torch.from_numpy(np.frombuffer(record["bin"], np.float32).copy())
 
 
-def build(kind: str = "plain", data: str = "", dropout: float = 0.2, norm: bool = False):
+def build(kind: str = "plain", data: str = "", dropout: float = 0.2, norm: bool = False, stream: bool = False):
     task = Regression(dropout=dropout, norm=norm) if kind == "plain" else {"gan": Gan, "whole": Contrast}[kind]()
-    train = samestep.Shards(f"{data}/part-*.tar", transform=decode) if data else Points()
+    train = samestep.Shards(f"{data}/part-*.tar", transform=decode) if data else Stream() if stream else Points()
     return samestep.Job(task, train, [sample(index) for index in range(100, 120)])

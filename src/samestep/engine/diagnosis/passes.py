@@ -6,6 +6,7 @@ and loss works as it does in training. Nothing is committed. Each method is a co
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from samestep.data.batches import on_cpu, to_device
 from samestep.data.source import MicroBatch
 from samestep.engine.gradients import Summed
 from samestep.engine.losses import Autocast, Losses, Seed
@@ -103,7 +105,18 @@ class Passes:
 
     def whole(self, other: MicroBatch | None = None, around: Around = contextlib.nullcontext) -> Measured:
         """All micro-batches, with this process's `other` in the place of one."""
-        return self._measure(self._with(other), around, is_part=False)
+        listed = self._with(other)
+        if self.run.parallelism.in_lockstep:  # a process that pads repeats the first micro-batch, and gets its gradient
+            first = (
+                [replace(other, batch=on_cpu(other.batch), outputs=on_cpu(other.outputs), copier=None)]
+                if other and other.is_first
+                else []
+            )
+            for cut in self.world.fold(first, operator.add):
+                batch, outputs = to_device((cut.batch, cut.outputs), self.world.device)
+                padding = replace(cut, batch=batch, outputs=outputs, is_padding=True)
+                listed = [padding if m.is_padding and m.position == 0 else m for m in listed]
+        return self._measure(listed, around, is_part=False)
 
     def one(self, position: int, other: MicroBatch | None = None, around: Around = contextlib.nullcontext) -> Measured:
         """Its own loss and gradient. With a loss over the whole batch, its part in that of the latest `whole`.
@@ -139,7 +152,7 @@ class Passes:
         own = []
         with self.world.together():
             own = [compute()] if position in self.own else []
-        return self.world.fold(own, list.__add__)[0]
+        return self.world.fold(own, operator.add)[0]
 
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
