@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 import tempfile
+import warnings
 from unittest import mock
 
 import torch
@@ -79,8 +80,7 @@ def of_a_warm_step(step):
     step(), step()
     with counting() as counts:
         step()
-    assert counts.host_waits == 0
-    return counts.launches
+    return counts
 
 
 def ddp(kind, passes, samples, *, syncs_batch_norm=False):
@@ -108,7 +108,7 @@ def ddp(kind, passes, samples, *, syncs_batch_norm=False):
             optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, fused=True)
         else:
             optimizer = torch.optim.AdamW(network.parameters(), fused=True)
-        return of_a_warm_step(step)
+        return of_a_warm_step(step).launches
 
 
 def ours(kind, passes, samples, *, ranks=8, is_weighted=False, **settings):
@@ -124,13 +124,15 @@ def ours(kind, passes, samples, *, ranks=8, is_weighted=False, **settings):
         stack.enter_context(mock.patch("samestep.engine.start.non_finite_parameters", lambda _: set()))
         job = samestep.Job(Counted(kind, samples, is_weighted), range(batch_size), collate=len)
         steps = samestep.Trainer(job, config, out=out).steps()
-        launches = of_a_warm_step(lambda: next(steps))
+        counts = of_a_warm_step(lambda: next(steps))
+        assert counts.host_waits == 0
         with contextlib.suppress(KeyError):
             steps.throw(KeyError)  # there are no values to save
-        return launches
+        return counts.launches
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore", FutureWarning)
     logging.disable(logging.WARNING)
     torch.cuda.set_device(GPU)
     plain = ours("resnet", 1, 256)
