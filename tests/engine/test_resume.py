@@ -143,9 +143,12 @@ def test_a_newer_format_is_refused(new_run):
     run.start().expect_error(2, "checkpoint format 3", "Upgrade samestep")
 
 
-def test_a_run_of_format_1_resumes(tmp_path):
-    """Never write this fixture again: every later release must resume it as it is."""
-    shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "stored")
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_a_stored_run_resumes(fixture, tmp_path):
+    """Never write these fixtures again: every later release must resume them as they are. The second is in parts."""
+    for folder in ("format-1", fixture):  # they have one task and one result
+        shutil.rmtree(tmp_path / "stored" / "run", ignore_errors=True)
+        shutil.copytree(ROOT / "tests" / "fixtures" / folder, tmp_path / "stored", dirs_exist_ok=True)
     run = Run(tmp_path / "stored" / "run", tmp_path / "stored" / "config.yaml")
     run.start(nproc=2).expect(0, "Resuming from step 5")
     assert_close(run, Run(tmp_path / "stored" / "unbroken"))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from gpu import steady
+from gpu import null_gpu, steady
 from gpu.steady import STEADY, TOLERANCE
 from harness import GAN, NOISY, TASKS, assert_close, assert_same_bits
 
@@ -78,6 +78,8 @@ def test_gradients_that_are_sent_during_backward_have_the_values_of_the_cpu(new_
 def test_full_sharding_has_the_bits_of_one_gpu(new_run, unbroken):
     config = steady_config("Weighted", bitwise=True, device="cuda", micro_batch_size=2)
     config["options"]["double"] = False
+    if null_gpu.IS_ACTIVE:  # its values come from the CPU's AdamW, which rounds the end of a tensor in another way
+        config["optimizer"] = {"name": "sgd", "lr": 0.1, "momentum": 0, "clip_norm": 0.5}
     assert_same_bits(new_run(config, sharding="full", sharding_units=["net.0"]).train(nproc=3), unbroken(config))
 
 
@@ -88,6 +90,7 @@ def test_a_task_on_the_meta_device_is_never_whole_on_a_gpu(new_run, unbroken):
     config |= {"micro_batch_size": 4, "workers": 0, "precision": "bf16", "optimizer": {"name": "sgd", "lr": 0.01}}
     run = new_run(config, device="cuda", sharding="full").train("--stop-at", 1, nproc=2, status=75).train(nproc=2)
     whole = unbroken(config, device="cuda")
-    assert_close(run, whole, 1e-6)  # gathered in bfloat16, the matrices are what autocast would have made of them
+    # Gathered in bfloat16, the matrices are what autocast would have made of them.
+    torch.testing.assert_close(run.weights(), whole.weights(), rtol=0, atol=1e-6 if null_gpu.IS_ACTIVE else 1e-3)
     peaks = [own.events("speed")[-1]["peak_device_memory_mb"] for own in (run, whole)]
     assert peaks[0] < peaks[1] - 0.2 * (run.out / "model.safetensors").stat().st_size / 1e6

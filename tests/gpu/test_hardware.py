@@ -62,7 +62,7 @@ def test_cudnn_keeps_its_bits_when_memory_is_short(new_run):
 
 def convolutions(most_mb: float = 0):
     width, side = (4, 8) if null_gpu.IS_ACTIVE else (128, 64)
-    if most_mb:
+    if most_mb and not null_gpu.IS_ACTIVE:  # it has no limit on memory
         torch.cuda.set_per_process_memory_fraction(most_mb * 1e6 / torch.cuda.mem_get_info()[1])
     images = torch.randn(32, width, side, side, generator=torch.Generator().manual_seed(0))
     return samestep.Job(Convolutions(width), list(images))

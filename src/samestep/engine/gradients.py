@@ -18,7 +18,7 @@ from samestep.engine.buffers import BufferChanges
 from samestep.engine.flags import StepFlags
 from samestep.engine.scale import GradientScale, Scalar, Weight
 from samestep.engine.side_results import SideResults
-from samestep.engine.weighing import leave_out_if_zero, weigh, weighed_copies
+from samestep.engine.weighing import leave_out_if_zero, weigh
 from samestep.optim.accumulation import Gradients
 from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms
 from samestep.parallel.overlap import sending_early
@@ -244,7 +244,7 @@ class RunningSum(GradientSum):
     def _take_some(self, indices: list[int], weight: Weight) -> list[Terms]:
         """This process's whole sums for some parameters, while the last backward pass goes on."""
         latest = _take_gradients([self._trained[index] for index in indices])
-        return [add_terms(self._gradients.take_some(indices), weighed_copies(latest, weight.factor))]
+        return [add_terms(self._gradients.take_some(indices), weigh(latest, weight.factor, in_place=False))]
 
 
 class TreeSum(GradientSum):
@@ -261,7 +261,7 @@ class TreeSum(GradientSum):
             """The gradients stay where they are, since all must be summed again if one of them still changes."""
             parameters = [self._trained[index] for index in indices]
             sent.extend((p, p.grad, p.grad._version) for p in parameters if p.grad is not None)
-            latest = weighed_copies([_dense(p.grad, p) for p in parameters], weight.factor)
+            latest = weigh([_dense(p.grad, p) for p in parameters], weight.factor, in_place=False)
             return self._gradients.preview(indices, micro.position, latest)
 
         if is_last and self._exchange.early_buckets:

@@ -4,6 +4,10 @@ A weight of 0 must turn even NaN into -0.0, the only number that changes no bit 
 know the weight, so that is done by arithmetic.
 """
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,33 +17,38 @@ from samestep.parallel.exchange import Terms
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def weigh(gradients: Terms, factor: Scalar | None) -> Terms:
-    """In place."""
-    if factor is None or not (present := [gradient for gradient in gradients if gradient is not None]):
+def weigh(gradients: Terms, factor: Scalar | None, *, in_place: bool = True) -> Terms:
+    """Not `in_place` where the rest of the backward pass may still read the gradients' memory."""
+    if factor is None:
         return gradients
+    results, by_type = list(gradients), dict[torch.dtype, dict[int, Tensor]]()
+    for position, gradient in enumerate(gradients):
+        if gradient is not None:
+            by_type.setdefault(gradient.dtype, {})[position] = gradient
+    for own in by_type.values():
+        for position, product in zip(own, _multiply(list(own.values()), factor, in_place), strict=True):
+            results[position] = product
+    return results
+
+
+def _multiply(tensors: list[Tensor], factor: Scalar, in_place: bool) -> Sequence[Tensor]:
+    multiply: Any = torch._foreach_mul_ if in_place else torch._foreach_mul
     if not isinstance(factor, Tensor):
-        torch._foreach_mul_(present, factor)
-        return gradients
+        return multiply(tensors, factor) or tensors
+    # Taken as integers, the bits times 1 stay as they are, and times 0 become those of 0.0.
+    dtype = tensors[0].dtype
+    integers = _INTEGERS[dtype.to_real().itemsize]
+    counts, signed = _on_device(factor, integers)
+    bits = [(torch.view_as_real(tensor) if dtype.is_complex else tensor).view(integers) for tensor in tensors]
+    cleared = [tensor.view(dtype.to_real()) for tensor in multiply(bits, counts) or bits]
+    torch._foreach_mul_(cleared, signed)
+    return [torch.view_as_complex(tensor) for tensor in cleared] if dtype.is_complex else cleared
+
+
+@functools.lru_cache(maxsize=4)  # each bucket of a micro-batch asks again
+def _on_device(factor: Tensor, integers: torch.dtype) -> tuple[Tensor, Tensor]:
     counts = factor != 0
-    factor = torch.where(counts, factor, -0.0)
-    by_type: dict[torch.dtype, list[Tensor]] = {}
-    for gradient in present:
-        gradient = torch.view_as_real(gradient) if gradient.is_complex() else gradient
-        by_type.setdefault(gradient.dtype, []).append(gradient)
-    for dtype, tensors in by_type.items():
-        # Taken as integers, the bits times 1 stay as they are, and times 0 become those of 0.0.
-        integers = _INTEGERS[dtype.itemsize]
-        torch._foreach_mul_([tensor.view(integers) for tensor in tensors], counts.to(integers))
-        torch._foreach_mul_(tensors, factor)
-    return gradients
-
-
-def weighed_copies(gradients: Terms, factor: Scalar | None) -> Terms:
-    """For gradients whose memory the rest of the backward pass may still read."""
-    if factor is None or not (present := [gradient for gradient in gradients if gradient is not None]):
-        return gradients
-    copies = iter(torch._foreach_mul(present, 1))
-    return weigh([None if gradient is None else next(copies) for gradient in gradients], factor)
+    return counts.to(integers), torch.where(counts, factor, -0.0)
 
 
 def leave_out_if_zero(terms: Terms, weight: Scalar) -> Terms:

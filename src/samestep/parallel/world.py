@@ -265,12 +265,16 @@ class World:
 
     def _broadcast_as_bytes(self, tensors: list[Tensor], source: int, group: Any) -> None:
         tensors = sorted((t for t in tensors if t.numel()), key=lambda t: -t.element_size())  # keeps each aligned
+        group = group or (self._host_group if tensors[0].is_cpu else self.device_group)
+        if len(tensors) == 1 and tensors[0].is_contiguous() and not (tensors[0].is_conj() or tensors[0].is_neg()):
+            alone = tensors[0].as_strided((tensors[0].numel(),), (1,))
+            self.collective(dist.broadcast, alone.view(torch.uint8), source, group=group)
+            return
         flat = torch.empty(sum(t.nbytes for t in tensors), dtype=torch.uint8, device=tensors[0].device)
         pieces = flat.split([t.nbytes for t in tensors])
         views = [piece.view(t.dtype).view(t.shape) for piece, t in zip(pieces, tensors, strict=True)]
         if self.rank == source:
             torch._foreach_copy_(views, tensors)
-        group = group or (self._host_group if flat.is_cpu else self.device_group)
         self.collective(dist.broadcast, flat, source, group=group)
         if self.rank != source:
             torch._foreach_copy_(tensors, views)

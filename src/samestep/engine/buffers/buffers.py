@@ -230,7 +230,7 @@ class Buffers:
         finite: Any = True
         for mean, total in means:
             if total is not None and total.numel():
-                finite = mean.is_finite(total) & finite
+                finite = mean.is_finite(total) if finite is True else mean.is_finite(total) & finite
         return bool(finite) if self._world.is_cpu else finite
 
     @torch.no_grad()
@@ -240,9 +240,11 @@ class Buffers:
             self._world.broadcast_tensors([group.latest for group in self._others])
         for group, total in zip(self._averaged, summed.terms, strict=True):
             if total is not None:
-                group.write(group.mean.value(total, num_micro_batches, accept))
+                group.mean.value(total, num_micro_batches, accept, out=group.latest)
+                group.write_latest()
         for group in self._others:
-            group.write(torch.where(torch.as_tensor(accept), group.latest, group.start))
+            torch.where(torch.as_tensor(accept), group.latest, group.start, out=group.latest)
+            group.write_latest()
         if (summed.sums or summed.records) and accept:
             self._commit_rare(summed, int(num_micro_batches))
         self.release()

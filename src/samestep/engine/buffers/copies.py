@@ -37,8 +37,7 @@ class FlatGroup:
     def restore(self) -> None:
         torch._foreach_copy_(self._tensors, self.start_views)
 
-    def write(self, values: Tensor) -> None:
-        self.latest.copy_(values)
+    def write_latest(self) -> None:
         torch._foreach_copy_(self._tensors, self._latest_views)
 
 

@@ -28,13 +28,18 @@ def differs(latest: Tensor, start: Tensor) -> Tensor:
 class Mean:
     def __init__(self, start: Tensor, is_statistic: Tensor | bool) -> None:
         self._start, self._is_statistic = start, is_statistic
-        self._over_all = (start - start == 0) & is_statistic
-        self._unchanged = torch.where(self._over_all, start, 0)
+        self._over_all, self._unchanged = start - start == 0, start.nan_to_num(0, 0, 0)
+        if is_statistic is not True:
+            self._over_all &= is_statistic
+            self._unchanged.masked_fill_(~self._over_all, 0)
 
     def term(self, latest: Tensor) -> Tensor:
         """One micro-batch's part of the sum: what each number adds to the mean, and whether it changed."""
         changed = differs(latest, self._start)
-        return torch.stack([torch.where(changed, latest, self._unchanged), changed]).to(wide(latest.dtype))
+        term = latest.new_empty((2, *latest.shape))
+        torch.where(changed, latest, self._unchanged, out=term[0])
+        term[1] = changed
+        return term.to(wide(latest.dtype))
 
     def with_unchanged(self, total: Tensor, num_micro_batches: Tensor | float) -> Tensor:
         """The sum, with that many more micro-batches that changed nothing."""
@@ -42,11 +47,14 @@ class Mean:
 
     def is_finite(self, total: Tensor) -> Tensor:
         """Batch norm's variance can overflow where its output does not. A cache may hold infinities, as a mask does."""
-        values = torch.where(total[1] > 0, total[0], 0)
+        values = torch.where(total[1] > 0, total[0], self._unchanged)
         if self._is_statistic is not True:
             values = torch.where(values.isinf() & ~torch.as_tensor(self._is_statistic, device=values.device), 0, values)
-        return values.abs().amax() < torch.inf
+        return torch.linalg.vector_norm(values, torch.inf) < torch.inf
 
-    def value(self, total: Tensor, num_micro_batches: Tensor | float, accept: Tensor | bool) -> Tensor:
+    def value(
+        self, total: Tensor, num_micro_batches: Tensor | float, accept: Tensor | bool, out: Tensor | None = None
+    ) -> Tensor:
         mean = total[0] / torch.where(self._over_all, num_micro_batches, total[1])
-        return torch.where((total[1] > 0) & accept, mean.to(self._start.dtype), self._start)
+        is_taken = torch.logical_and(total[1], torch.as_tensor(accept))
+        return torch.where(is_taken, mean.to(self._start.dtype), self._start, out=out)
