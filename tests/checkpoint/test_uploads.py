@@ -2,16 +2,16 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import threading
 import time
 import types
 import uuid
-from pathlib import Path
 
 import fsspec
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 import samestep
 from harness import Command, Run, assert_same_bits, wait_until
@@ -34,14 +34,19 @@ class Bucket(MemoryFileSystem):
     def serve(path, change):
         change()
 
-    def pipe_file(self, path, value, **_):
-        self.serve(path, functools.partial(MemoryFileSystem.pipe_file, self, path, value))
+    def _keep(self, path, content):
+        self.store[path] = MemoryFile(self, path, content)
 
-    def put_file(self, source, path, **_):
-        self.pipe_file(path, Path(source).read_bytes())
+    @contextlib.contextmanager
+    def _upload(self, path):
+        yield (file := io.BytesIO())
+        self.serve(path, functools.partial(self._keep, path, file.getvalue()))
+
+    def open(self, path, mode="rb", **more):
+        return self._upload(path) if mode == "wb" else super().open(path, mode, **more)
 
     def cp_file(self, source, path, **_):
-        self.serve(path, lambda: MemoryFileSystem.pipe_file(self, path, self.cat_file(source)))
+        self.serve(path, lambda: self._keep(path, self.cat_file(source)))
 
     def rm_file(self, path):
         self.serve(path, lambda: self.store.pop(path, None))

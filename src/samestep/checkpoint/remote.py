@@ -225,14 +225,12 @@ class RemoteFolder:
     def _send_if_changed(self, folder: Path, path: Path, confirm: Callable[[], None]) -> None:
         name = path.relative_to(folder).as_posix()
         try:
-            if not path.is_file() or self._sent.get(name) == (stamp := _stamp(path)):
-                return
-            # A log may grow while it is on its way, which not every backend allows.
-            content = path if path.suffix == ".safetensors" or stamp[0] > _LARGE_BYTES else path.read_bytes()
-        except FileNotFoundError:  # a tracker's temporary file
-            return
-        self._files.write(name, content, confirm)
-        self._sent[name] = stamp
+            if path.is_file() and self._sent.get(name) != (stamp := _stamp(path)):
+                self._files.write(name, path, confirm)
+                self._sent[name] = stamp
+        except FileNotFoundError:
+            if path.exists():  # else it was a tracker's temporary file
+                raise
 
     def _send_checkpoint(
         self, checkpoint: Checkpoint, manifests: dict[int, dict[str, Any] | None], confirm: Callable[[], None]
@@ -249,7 +247,7 @@ class RemoteFolder:
             # Copying a large object is slow. It goes in parts, which cannot land late, and has its checksum.
             if self._files.is_object_store and entry["bytes"] > _LARGE_BYTES:
                 confirm()
-                self._files.write_in_place(f"{place}/{name}", checkpoint.folder / name)
+                self._files.write_in_parts(f"{place}/{name}", checkpoint.folder / name)
             else:
                 self._files.write(f"{place}/{name}", checkpoint.folder / name, confirm)
         text = (checkpoint.folder / MANIFEST).read_bytes()

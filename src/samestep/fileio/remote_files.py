@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from samestep.errors import InputError
+from samestep.fileio import files
 
 # These have no folders to make, and move a file by copying it.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "oss", "tos", "oci"}
@@ -63,12 +64,15 @@ class RemoteFiles:
         self._system.get_file(self._path(name), str(target))
 
     def write_in_place(self, name: str, content: Path | bytes) -> None:
-        """Only for a file of which a part, or a late copy, can do no harm."""
+        """Only for a file of which a part, or a late copy, can do no harm. It may grow while it is sent."""
         self._make_parent(name)
-        if isinstance(content, bytes):
-            self._system.pipe_file(self._path(name), content)
-        else:
-            self._system.put_file(str(content), self._path(name))
+        with self._system.open(self._path(name), "wb") as target:
+            for chunk in [content] if isinstance(content, bytes) else files.read_chunks(content):
+                target.write(chunk)
+
+    def write_in_parts(self, name: str, content: Path) -> None:
+        """For a large file in an object store, which shows it only once all its parts have arrived."""
+        self._system.put_file(str(content), self._path(name))
 
     def write(self, name: str, content: Path | bytes, before_moving: Callable[[], None] = lambda: None) -> None:
         """After a failure, call `cancel_uploads` before writing anything newer."""
