@@ -118,8 +118,15 @@ class Command:
         return self._log.read_text()
 
     @property
+    def has_ended(self):
+        return self._process.exitcode is not None
+
+    @property
     def status(self):
-        self._process.join(200)
+        return self.wait(200)
+
+    def wait(self, seconds):
+        self._process.join(seconds)
         assert self._process.exitcode is not None, f"still running:\n{self.output}"
         return self._process.exitcode
 
@@ -136,7 +143,7 @@ class Command:
         return sorted(psutil.Process(self.pid).children(), key=lambda process: process.pid)
 
     def wait_for(self, condition):
-        wait_until(lambda: condition() or self._process.exitcode is not None)
+        wait_until(lambda: condition() or self.has_ended)
         assert condition(), f"ended too soon, with status {self._process.exitcode}:\n{self.output}"
         return self
 

@@ -19,6 +19,7 @@ def lay_out(root, hyperparameters, hosts=("algo-1",), host="algo-1", channels=No
         for name, more in (channels or {}).items()
     }
     resources = {"current_host": host, "hosts": list(hosts), "network_interface_name": interface}
+    resources["current_instance_type"] = "ml.m5.large"
     for folder in ("input/config", "model", "output/data", "checkpoints", *(f"input/data/{name}" for name in channels)):
         (root / folder).mkdir(parents=True, exist_ok=True)
     for name, content in (

@@ -134,7 +134,8 @@ def _command(platform: SageMaker, arguments: Arguments, draft: Draft, given: dic
     draft.override_place = "hyperparameters"
     for assignment in arguments.overrides:
         draft.override(assignment)
-    for key, value in sorted(given.items()):
+    # The SDK exports each hyperparameter as a shell variable, and a dot in its name would end the job there.
+    for key, value in sorted({key.replace("__", "."): value for key, value in given.items()}.items()):
         if isinstance(value, str):
             draft.override(f"{key}={value}")
         else:

@@ -52,7 +52,9 @@ def _first_host(environment: Environment, hosts: list[str]) -> str:
     """Rank 0's. In a heterogeneous job, it is in the first component that takes part in the step."""
     candidates = hosts
     if components := number(environment, "SLURM_HET_SIZE", 0):
-        lists = (environment.get(f"SLURM_JOB_NODELIST_HET_GROUP_{n}", "") for n in range(components))
+        # An srun that makes its own allocation gives only the older names.
+        names = (f"SLURM_JOB_NODELIST_{word}_GROUP_{n}" for word in ("HET", "PACK") for n in range(components))
+        lists = (environment.get(name, "") for name in names)
         candidates = [host for text in lists for host in expand_hosts(text) if host in hosts]
     if not candidates or environment.get("SLURM_DISTRIBUTION") == "arbitrary":
         raise InputError("Slurm does not say where this step's task 0 is. Name its node: MASTER_ADDR=HOST srun ...")
