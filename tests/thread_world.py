@@ -50,8 +50,13 @@ class ThreadWorld(World):
         self.all_reduce(tensor)
         return lambda: None
 
-    def all_to_all(self, outgoing, rows_from):
-        return torch.cat([rows.tensor_split(self.size)[self.rank] for rows in self.gather(outgoing)])
+    def all_to_all_later(self, incoming, outgoing, rows_from):
+        torch.cat([rows.tensor_split(self.size)[self.rank] for rows in self.gather(outgoing)], out=incoming)
+        return lambda: None
+
+    def all_gather_later(self, rows, own_row):
+        self.all_gather(rows, own_row)
+        return lambda: None
 
     def all_gather(self, rows, own_row):
         rows.copy_(torch.stack(self.gather(own_row)).view_as(rows))

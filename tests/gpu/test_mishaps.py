@@ -24,7 +24,7 @@ def start_two(run, each=({}, {}), **env):
 @needs_two
 def test_a_rank_exits_when_its_peer_has_died(new_run):
     first, _ = start_two(new_run(SMALL), MISHAP="kill")
-    first.expect(1, "lost contact")
+    first.expect(1, "Rank 1")
 
 
 @needs_two

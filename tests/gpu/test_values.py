@@ -1,6 +1,7 @@
 """One GPU's results beside a plain loop's and the CPU's, in this process."""
 
 import copy
+import functools
 import gc
 import json
 
@@ -191,12 +192,13 @@ def test_the_classification_recipe_has_the_values_of_the_cpu(tmp_path):
 
 
 @pytest.mark.parametrize("tf32", [False, True])
-def test_tf32_works_beside_the_newer_flags(tf32, tmp_path, monkeypatch):
+def test_tf32_works_beside_the_newer_flags(tf32, tmp_path, request):
     def flags():
         return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    for holder, value in ((torch.backends.cuda.matmul, "tf32"), (torch.backends.cudnn.conv, "ieee")):
+        request.addfinalizer(functools.partial(setattr, holder, "fp32_precision", holder.fp32_precision))
+        holder.fp32_precision = value
     job, seen = steady.build(), set()
     job.task.net.register_forward_hook(lambda *_: seen.add(flags()))
     fit(job, ONE_PASS, tmp_path, tf32=tf32, steps=1)

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from samestep.cpu_kernels import activations, convolutions, dropout
+from samestep.cpu_kernels import activations, convolutions, dropout, linear
 
 _FASTER: dict[nn.Module, Callable[[Any, Tensor], Tensor]] = {}
 
 
 class FasterLayers:
-    def __init__(self, task: nn.Module | None = None, *, keeps_dropout_masks: bool = False) -> None:
+    def __init__(
+        self, task: nn.Module | None = None, *, keeps_dropout_masks: bool = False, uses_onednn: bool = False
+    ) -> None:
         found = {} if task is None else convolutions.faster_forwards(task) | activations.faster_forwards(task)
         found |= dropout.row_order_forwards(task) if task is not None and keeps_dropout_masks else {}
+        found |= linear.faster_forwards(task) if task is not None and uses_onednn else {}
         self._found = [(layer, forward, _Patch(tuned_forward, layer)) for layer, forward in found.items()]
 
     def install(self) -> None:
@@ -34,8 +37,8 @@ class FasterLayers:
 
 
 @contextlib.contextmanager
-def faster_layers(task: nn.Module, *, keeps_dropout_masks: bool = False) -> Iterator[None]:
-    layers = FasterLayers(task, keeps_dropout_masks=keeps_dropout_masks)
+def faster_layers(task: nn.Module, **options: bool) -> Iterator[None]:
+    layers = FasterLayers(task, **options)
     layers.install()
     try:
         yield
@@ -60,18 +63,20 @@ def tuned_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         not torch.compiler.is_compiling()
         and layer in _FASTER
         and type(x) is Tensor
-        and x.dim() == 4
         and not torch._C._are_functorch_transforms_active()
-        and (type(layer) is nn.Dropout or _is_ordinary_training(x))  # a recomputed mask must be the same
+        and _suits(layer, x)
     ):
         return _FASTER[layer](layer, x)
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _is_ordinary_training(x: Tensor) -> bool:
-    return (
-        x.numel() > 0
-        and x.dtype in (torch.float32, torch.float64)
-        and torch.is_grad_enabled()
-        and not (torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0 or torch.jit.is_tracing())
-    )
+def _suits(layer: nn.Module, x: Tensor) -> bool:
+    if _FASTER[layer] is linear.forward:
+        return _is_ordinary() and bool(torch.backends.mkldnn.enabled) and not torch.overrides.has_torch_function((x,))
+    if x.dim() != 4 or type(layer) is nn.Dropout:  # a recomputed mask must be the same
+        return x.dim() == 4
+    return x.numel() > 0 and x.dtype in (torch.float32, torch.float64) and torch.is_grad_enabled() and _is_ordinary()
+
+
+def _is_ordinary() -> bool:
+    return not (torch.is_autocast_enabled("cpu") or forward_ad._current_level >= 0 or torch.jit.is_tracing())

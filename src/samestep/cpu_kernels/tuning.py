@@ -11,10 +11,18 @@ from samestep.cpu_kernels.memory_format import ChannelsLast
 
 
 class Tuning:
-    def __init__(self, task: nn.Module, layout: ChannelsLast, *, patches_layers: bool, hides_layout: bool) -> None:
+    def __init__(
+        self,
+        task: nn.Module,
+        layout: ChannelsLast,
+        *,
+        patches_layers: bool,
+        hides_layout: bool,
+        uses_onednn: bool = False,
+    ) -> None:
         """With `hides_layout`, hooks find the weights as they were built, and dropout draws the masks that it would."""
         self._task, self.layout = task, layout
-        self._patches_layers, self._hides_layout = patches_layers, hides_layout
+        self._patches_layers, self._hides_layout, self._uses_onednn = patches_layers, hides_layout, uses_onednn
         self._layers = FasterLayers()
 
     @contextlib.contextmanager
@@ -38,7 +46,9 @@ class Tuning:
 
     def _choose_layers(self) -> FasterLayers:
         task = self._task if self._patches_layers else None
-        return FasterLayers(task, keeps_dropout_masks=bool(self.layout) and self._hides_layout)
+        return FasterLayers(
+            task, keeps_dropout_masks=bool(self.layout) and self._hides_layout, uses_onednn=self._uses_onednn
+        )
 
     def pause(self) -> None:
         """While the caller has the task."""

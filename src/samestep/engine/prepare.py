@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from samestep.checkpoint import base, store
 from samestep.checkpoint.loading import buffer_slots, rebuild_from, start_from
 from samestep.config.schema import Config
+from samestep.cpu_kernels import linear
 from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, set_channels_last
 from samestep.cpu_kernels.tuning import Tuning
 from samestep.data.batches import on_cpu
@@ -187,11 +188,15 @@ def choose_tuning(
         and not (config.bitwise and config.sharding == "full" and layout.KEY not in decisions and not is_format_1)
         and layout.wants_channels_last(trial, config, decisions, parallelism.world, is_format_1=is_format_1)
     )
+    if stored is None:  # a stored run keeps its kernels, and with them its bits
+        world = parallelism.world
+        decisions["onednn_linear"] = all(world.gather(world.is_cpu and linear.outruns_mm()))
     return Tuning(
         trial.task,
         ChannelsLast(weights if is_wanted else ()),
         patches_layers=config.memory_format != "as_built" and not config.compile,
         hides_layout=decisions["first_format"] > 1,
+        uses_onednn=decisions.get("onednn_linear", False),
     )
 
 

@@ -86,6 +86,8 @@ class World:
 
     def _join_groups(self) -> None:
         backend, is_ours = self._backend, not dist.is_initialized()
+        # Or NCCL's thread would abort the process at a device-side assert, before the traceback is printed.
+        os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
         if not is_ours:  # by the user's script, with a timeout and backend of its own
             self.device_group = dist.new_group(backend=backend, timeout=_NO_TIMEOUT)
         else:
