@@ -16,6 +16,7 @@ from samestep.checkpoint.checkpointer import Checkpointer
 from samestep.checkpoint.encoding import encode
 from samestep.checkpoint.ownership import Ownership
 from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.sparing import Sparing
 from samestep.checkpoint.storage import Storage
 from thread_world import one_process
 
@@ -27,7 +28,8 @@ class Saver:
         self.world, self.events, self.may_write = one_process(), [], threading.Event()
         self.may_write.set()
         found, damaged = (folder := RunFolder(path)).checkpoints.newest()
-        storage = Storage(folder, Ownership(folder, self) if is_writer else None, checkpoint=found, damaged=damaged)
+        ownership = Ownership(folder, self) if is_writer else None
+        storage = Storage(folder, ownership=ownership, checkpoint=found, damaged=damaged)
         self.checkpointer = Checkpointer(storage, keep, {}, self, self.world)
 
     def event(self, kind, step, **details):
@@ -135,6 +137,8 @@ def test_only_the_writer_touches_the_folder(tmp_path):
 @pytest.mark.parametrize("kept", [{"keep": 10**6}, {"keep": 1, "keep_forever": True}])
 def test_a_save_does_as_much_however_many_checkpoints_are_kept(kept, tmp_path, monkeypatch):
     saver, calls, counts = Saver(tmp_path, kept["keep"]), [], []
+    saver.checkpointer.spare(sparing := Sparing({"skip": 1}))
+    sparing.note("skip", 0)
     for module, name in ((os, "stat"), (os, "listdir"), (os, "scandir"), (os, "open"), (io, "open")):
         monkeypatch.setattr(module, name, functools.partial(count_call, calls, getattr(module, name)))
     for step in range(1, 40):

@@ -92,7 +92,7 @@ CHAIN = "options:\n  a0: &a0 [x]\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}]\n" for
         (TEXT + "eval: {every: 5 minutes}\n", [], "line 8: eval.every: .*steps, epochs, samples"),
         (TEXT, ["log.every=0"], "log.every: expected more than zero"),
         (TEXT, ["optimizer.lr=.nan"], "optimizer.lr"),
-        (TEXT, ["precision=half"], "'fp32', 'bf16' or 'fp16'"),
+        (TEXT, ["precision=half"], "'fp32', 'bf16', 'fp16'"),
         (TEXT, ["eval.weights=ema"], "no average"),
         (TEXT, ["log.tensorboard.dir=s3://bucket/board"], "log.tensorboard.dir: .*not the URL"),
         (TEXT, ["batch_size=1000000000000"], "batch_size: .*limit of 100,000,000"),

@@ -209,9 +209,11 @@ class Checkpointer:
     def _prune(self) -> None:
         self._ownership.confirm()
         with contextlib.suppress(FileNotFoundError):  # someone else is deleting too
-            checkpoints = self._folder.checkpoints
-            spared = self._sparing.choose(checkpoints.steps()) if self._sparing else ()
-            checkpoints.prune(self._keep, {*spared, *(self._mirror.steps_in_use() if self._mirror else ())})
+            self._folder.checkpoints.prune(self._keep, self._choose_needed)
+
+    def _choose_needed(self, steps: Iterable[int]) -> set[int]:
+        spared = self._sparing.choose(steps) if self._sparing else ()
+        return {*spared, *(self._mirror.steps_in_use() if self._mirror else ())}
 
     def _upload(self) -> None:
         if self._storage.remote is not None and self._ownership.loss is None:

@@ -113,6 +113,7 @@ class CheckpointStore:
         self.root = root
         self._prunable: list[int] | None = None
         """Oldest first. Listed once, so that a save costs the same however many checkpoints are kept."""
+        self._kept_forever: set[int] = set()
         self._leftovers: list[Path] = []
 
     def path(self, step: int, suffix: str = "") -> Path:
@@ -211,16 +212,20 @@ class CheckpointStore:
         if self._prunable is not None and self._prunable[-1:] != [step]:
             bisect.insort(self._prunable, step)
 
-    def prune(self, keep: int, in_use: Collection[int] = ()) -> None:
-        """Those `in_use` wait for a later call."""
+    def prune(self, keep: int, choose_needed: Callable[[Iterable[int]], Collection[int]] = lambda steps: ()) -> None:
+        """`choose_needed` is given all the steps, and returns those that must wait for a later call."""
         if self._prunable is None:
             self._prunable = [step for step, _ in reversed(self._folders())]
-        if overdue := self._prunable[:-keep]:
-            waiting = {*in_use, *self._needed_by_sagemaker(overdue, self._prunable)}
-            for step in overdue:
-                if step not in waiting and self.path(step).exists() and not self._is_kept_forever(self.path(step)):
-                    self._retire(step)
-            self._prunable[:-keep] = [step for step in overdue if step in waiting]
+        candidates = self._prunable[:-keep]
+        self._kept_forever.update(step for step in candidates if self._is_kept_forever(self.path(step)))
+        waiting = set[int]()
+        if overdue := [step for step in candidates if step not in self._kept_forever]:
+            waiting.update(choose_needed(self._kept_forever.union(self._prunable)))
+            waiting.update(self._needed_by_sagemaker(overdue, self._prunable))
+        for step in overdue:
+            if step not in waiting and self.path(step).exists():
+                self._retire(step)
+        self._prunable[: len(candidates)] = [step for step in overdue if step in waiting]
         self._clear_leftovers()
 
     def _needed_by_sagemaker(self, overdue: list[int], steps: list[int]) -> list[int]:
