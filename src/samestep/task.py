@@ -170,7 +170,7 @@ class TaskContext:
 
     total_steps: int = 0
     ema: Any = None
-    latest_values: dict[str, float] | None = None
+    latest_values: dict[str, Any] | None = None
     """Where `log_value` writes."""
     media_sink: Callable[[str, str, Any], None] | None = None
     is_initialized: bool = False
@@ -191,6 +191,11 @@ def context_of(task: "Task") -> TaskContext:
 def has_hook(task: "Task", name: str) -> bool:
     """It may be a subclass's method, or a function that was assigned to the task."""
     return getattr(getattr(task, name), "__func__", None) is not getattr(Task, name)
+
+
+def needs_verdict(task: "Task") -> bool:
+    """Whether the host must learn if an update was skipped. An `after_update` that takes `applied` is told instead."""
+    return has_hook(task, "after_update") and list(inspect.signature(task.after_update).parameters)[3:4] != ["applied"]
 
 
 class _TotalSteps:
@@ -299,7 +304,10 @@ class Task(nn.Module):
         if name in LossResult._RESERVED or name == "loss":
             raise InputError(f"log_value('{name}'): the log uses this name itself. Choose another.")
         if (values := context_of(self).latest_values) is not None:
-            values[name] = value if type(value) is int else float(value)
+            if isinstance(value, Tensor) and value.is_cuda:  # it is read with the next train line
+                values[name] = value.detach().reshape(()).clone()
+            else:
+                values[name] = value if type(value) is int else float(value)
 
 
 @dataclass(frozen=True, eq=False)

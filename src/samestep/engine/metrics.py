@@ -48,6 +48,8 @@ class TrainMetrics:
     def read_results(self) -> None:
         """A collective where an update was skipped."""
         results, self._unread = self._unread, []
+        latest = self._progress.latest_values
+        latest |= {name: float(value) for name, value in latest.items() if not isinstance(value, int | float)}
         for result in results:
             prefix = self._prefixes[result.phase]
             if not self._weights or self._weights[-1][0] != result.step:

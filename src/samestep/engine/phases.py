@@ -28,7 +28,7 @@ from samestep.optim.optimizer import Optimizer
 from samestep.optim.schedules import Plateau, Rates, rates_from_function, rates_from_settings
 from samestep.parallel.parallelism import Parallelism
 from samestep.patterns import check_patterns
-from samestep.task import Job, Phase, Task, has_hook, is_active
+from samestep.task import Job, Phase, Task, has_hook, is_active, needs_verdict
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)
@@ -185,5 +185,5 @@ def _build_phase(
         norms=norms,
         has_after_update=has_after_update,
         update_may_draw=has_after_update or (optimizer is not None and optimizer.may_draw),
-        skips_on_device=not world.is_cpu and not has_after_update and (optimizer is None or optimizer.skips_itself),
+        skips_on_device=not (world.is_cpu or needs_verdict(task)) and (optimizer is None or optimizer.skips_itself),
     )

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.data.batches import detached, on_cpu, to_device
+from samestep.data.batches import detached, to_device
+from samestep.engine.stand_ins import filled_in, with_stand_ins
 from samestep.errors import InputError
 from samestep.parallel import tree
 from samestep.parallel.exchange import Exchange, LocalSum
@@ -33,7 +34,8 @@ class SideResults:
         """A collective. Idle processes do not know what there is to add, so the shapes go round first."""
         shapes = {(name, v.shape, v.dtype): None for sums in self._sums.values() for name, v in sums.items()}
         own = [(position, gathered) for position, gathered in self._gathered if gathered]
-        shapes, records = world.fold((shapes, on_cpu(own)), lambda a, b: (a[0] | b[0], a[1] + b[1]))
+        shapes, records = world.fold((shapes, with_stand_ins(own, world)), lambda a, b: (a[0] | b[0], a[1] + b[1]))
+        records = filled_in(records, own, world)
         records = [gathered for _, gathered in sorted(records, key=lambda record: record[0])]
         like: dict[Any, Tensor] = {}
         pieces: dict[Any, list[Any]] = {}
@@ -50,7 +52,7 @@ class SideResults:
         local = LocalSum(shares, world.rank, exact)
         for position in shares.of(world.rank):
             sums = self._sums.pop(position, {})
-            local.add(position, [sums[name].to(world.device) if name in sums else None for name in like])
+            local.add(position, to_device([sums.get(name) for name in like], world.device))
         totals, _ = Exchange(world, list(like.values()), shares, exact).sum(local.take(), [])
         return {name: total for name, total in zip(like, totals, strict=True) if total is not None}, joined
 

@@ -124,7 +124,8 @@ def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> Up
             if not phase.stepper.step(summed.gradients, rates, norms.clipped, skip):
                 ok, norms = False, NOT_FINITE
             elif phase.has_after_update:
-                state.call_hook(state.task.after_update, phase.name, summed.sums, summed.gather)
+                applied = (ok,) if phase.skips_on_device else ()
+                state.call_hook(state.task.after_update, phase.name, summed.sums, summed.gather, *applied)
     return UpdateResult(
         step=step,
         phase=phase.name,
