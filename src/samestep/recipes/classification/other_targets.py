@@ -69,11 +69,11 @@ class Regressor(Classifier):
 
     def _errors(self, outputs: Tensor, truth: Tensor) -> Tensor:
         outputs = _at_least_float32(outputs)
-        return outputs - ((truth - truth.new_tensor(self.mean)) / truth.new_tensor(self.std)).to(outputs.dtype)
+        return outputs - ((truth - _beside(truth, self.mean)) / _beside(truth, self.std)).to(outputs.dtype)
 
     def _score(self, outputs: Tensor, truth: Tensor) -> dict[str, Tensor]:
         errors = self._errors(outputs, truth)
-        return {"loss": errors.square().mean(), "mae": (errors.detach().abs() * errors.new_tensor(self.std)).mean()}
+        return {"loss": errors.square().mean(), "mae": (errors.detach().abs() * _beside(errors, self.std)).mean()}
 
     def evaluate(self, batch: Batch) -> dict[str, Any]:
         outputs = self(batch[0])
@@ -115,6 +115,11 @@ class Regressor(Classifier):
     def as_row(self, results: Results, number: int) -> dict[str, Any]:
         truth = zip(self.classes, results.truth[number].tolist(), strict=True)
         return {f"truth/{name}": value for name, value in truth} | self.record(results.answers[number])
+
+
+def _beside(like: Tensor, numbers: Sequence[float]) -> Tensor:
+    """`new_tensor` would wait for a GPU."""
+    return torch.tensor(numbers, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
 def _at_least_float32(x: Tensor) -> Tensor:

@@ -42,7 +42,10 @@ def mean_over(losses: Tensor, weights: Tensor) -> Tensor:
 def balanced(chosen: Tensor, labels: Tensor, power: float) -> Tensor:
     """A weight for each chosen pixel: the number of chosen pixels in its class, to the power of `-power`."""
     labels = labels.where(chosen, IGNORE)
-    weights = labels.flatten().bincount(minlength=IGNORE + 1).clamp(min=1) ** -float(power)
+    # `bincount` would wait for the device. Counting row by row keeps a GPU's threads from crowding on one number.
+    rows = labels.flatten(0, -2)
+    counts = rows.new_zeros(len(rows), IGNORE + 1).scatter_add_(1, rows, rows.new_ones(()).expand_as(rows)).sum(0)
+    weights = counts.clamp(min=1) ** -float(power)
     return weights[labels] * chosen
 
 
