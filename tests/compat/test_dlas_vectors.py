@@ -99,7 +99,7 @@ def test_music_quantizer_differs_only_in_its_round_mask():
     case.check(
         encoded=network.encoder(frames), transformed=torch.stack([*map(transform, vectors["tokens"].unbind(1))], 1)
     )
-    ours = network._choose(vectors["input"], torch.ones(2, 6, dtype=torch.bool))
+    ours = network._choose(vectors["input"], torch.arange(12))
     assert ours.code[0].equal(vectors["first_codes"]) and ours.code[1].equal(vectors["second_codes"])
     assert difference(ours.total[0], vectors["reconstructions"][0]) < 1e-5
     assert difference(ours.total[1], vectors["reconstructions"][1]) > 0.1

@@ -42,6 +42,10 @@ PHOTOS, SMALL_BATCH = ("photos", "options.data={}"), ("batch_size=4", "micro_bat
 PAIRS = ("super-resolution", "options.data={}/T91", "options.val_data={}/Set5/HR")
 RECIPES = {
     "audio-quantizer/small": ("audio", "options.data={}/recordings"),
+    "audio-quantizer/music": (
+        *("audio", "options.data={}/recordings", "options.vars.bands=16", "options.networks.log_mel.fft=1024"),
+        *(f"options.networks.quantizer.{key}" for key in ("width=16", "blocks=1", "layers=1", "codes=64")),
+    ),
     "byol/small": (*PHOTOS, "options.val_dataset.limit=20"),
     "classification/small": (*PHOTOS, "options.pretrained=false", "options.image_size=64", "options.eval_size=32"),
     "climate/small": (None, "options.data={}"),

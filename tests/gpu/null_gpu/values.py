@@ -68,6 +68,8 @@ def run_on_cpu(operator, args, kwargs):
     args, kwargs = map_leaves(as_on_cpu, (args, kwargs))
     if operator._opname in batch_norm.KERNELS:
         return batch_norm.KERNELS[operator._opname](*args)
+    if operator._opname == "_fused_rms_norm_backward":  # the CPU has no such kernel
+        return torch._decomp.decomposition_table[operator](*args, **kwargs)
     try:
         return operator(*args, **kwargs)
     except RuntimeError:  # perhaps a mix of precisions that only CUDA takes

@@ -24,7 +24,7 @@ class Counters(Part):
         for name in dict.fromkeys(name for sample in samples for name in sample):
             values = [sample[name] for sample in samples if name in sample]
             if isinstance(values[0], str):
-                self.add_gather(**{name: torch.tensor([_hash(value) for value in values])})
+                self._record("gather", {name: [_hash(value) for value in values]})  # a list stays on the host
             else:
                 self.add_sums(**{name: torch.tensor([sum(map(float, values)), len(values)], dtype=torch.float64)})
 
@@ -34,20 +34,25 @@ class Counters(Part):
 
     def after_update(self, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
         for name, added in sums.items():
-            self._totals[name] = total = added.cpu() + self._totals.get(name, 0)
-            self.log_value(name, total[0] / total[1])
-        for name, hashes in gather.items():
-            hashes = hashes.cpu()
+            earlier = self._totals[name].to(added.device) if name in self._totals else 0
+            self._totals[name] = total = added + earlier
+            self.log_value(name, total[0] / total[1].clamp(min=1))
+        for name, values in gather.items():
+            hashes = torch.tensor(values)
             seen = self._seen.get(name, hashes[:1])
             is_new = seen[torch.searchsorted(seen, hashes).clamp(max=len(seen) - 1)] != hashes
             self._seen[name] = torch.cat([seen, hashes[is_new]]).unique() if is_new.any() else seen
             self.log_value(name, len(self._seen[name]))
 
+    def _after_update_if(self, applied: Tensor, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+        """The texts are counted on the host, and so here also for a skipped update."""
+        self.after_update({name: added.where(applied, 0) for name, added in sums.items()}, gather)
+
     def get_extra_state(self) -> dict[str, dict[str, Tensor]]:
         return {"totals": dict(sorted(self._totals.items())), "seen": dict(sorted(self._seen.items()))}
 
     def set_extra_state(self, state: dict[str, dict[str, Tensor]]) -> None:
-        self._totals, self._seen = ({name: value.cpu() for name, value in state[k].items()} for k in ("totals", "seen"))
+        self._totals, self._seen = dict(state["totals"]), {name: value.cpu() for name, value in state["seen"].items()}
 
 
 def _hash(text: str) -> int:

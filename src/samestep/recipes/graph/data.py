@@ -13,6 +13,7 @@ import samestep
 from samestep.recipes.graph import entries
 from samestep.recipes.graph.checking import checked_value, named, parameters_of
 from samestep.recipes.graph.entries import DatasetEntry, OutKey
+from samestep.recipes.graph.lengths import ON_HOST, host_copies
 from samestep.recipes.graph.part_spec import PartSpec, read_part
 from samestep.recipes.graph.wiring import read_outputs
 
@@ -118,7 +119,8 @@ class Samples:
         sample = self._first_readable()
         self.has_counters = COUNTERS in sample
         declared = () if out is not None else getattr(dataset, "gives", ())
-        self.names = [name for name in declared or collate([sample], trim=False) if name != COUNTERS]
+        names = declared or collate([sample], trim=False)
+        self.names = [name for name in names if name != COUNTERS and not str(name).endswith(ON_HOST)]
 
     def __getattr__(self, name: str) -> Any:
         if name == "dataset" or name.startswith("__"):
@@ -162,7 +164,7 @@ def collate(samples: Sequence[Sample], *, trim: bool) -> dict[str, Any]:
     for name, value in batch.items() if trim else ():
         if isinstance(lengths := batch.get(f"{name}_lengths"), Tensor) and isinstance(value, Tensor):
             batch[name] = value[..., : int(lengths.max())].contiguous()
-    return batch | counters
+    return batch | host_copies(batch) | counters
 
 
 def _stack(name: str, values: list[Any], pad: bool) -> Any:

@@ -47,6 +47,19 @@ class Part(nn.Module):
     def after_update(self, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
         """Called on every process, without gradients, after each update of a phase that trains or holds this part."""
 
+    def _after_update_if(self, applied: Tensor, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+        """In place of `after_update` on a GPU, where only the device knows whether the update was `applied`."""
+        raise NotImplementedError
+
+    @property
+    def _has_update(self) -> bool:
+        return type(self).after_update is not Part.after_update
+
+    @property
+    def _masks_update(self) -> bool:
+        """Not if a subclass has replaced only the plain form."""
+        return "_after_update_if" in next(vars(kind) for kind in type(self).__mro__ if "after_update" in vars(kind))
+
     @property
     def is_learning(self) -> bool:
         """Whether this pass ends in a call of `after_update`: not in evaluation, nor in another network's phase."""
@@ -138,7 +151,7 @@ class Evaluator(Part):
     """
 
     def summarize(self, totals: dict[str, Any]) -> Mapping[str, Any]:
-        """Turnthis evaluator's totals over the validation set into the numbers to log."""
+        """Turn this evaluator's totals over the validation set into the numbers to log."""
         return totals
 
 

@@ -13,7 +13,7 @@ from samestep.recipes.graph import checks, entries
 from samestep.recipes.graph.data import Samples, collate, read_datasets
 from samestep.recipes.graph.networks import Networks, load_pretrained
 from samestep.recipes.graph.spec import GraphSpec, read_spec
-from samestep.recipes.graph.task import make_graph, plain_graph
+from samestep.recipes.graph.task import make_graph
 
 if TYPE_CHECKING:
     from samestep.recipes.graph.dlas.resume import Start
@@ -62,7 +62,7 @@ def build(
 
     made = Networks(spec.networks)
     if dlas is None:
-        graph, start = make_graph(spec, made, plain_graph, counters=train.has_counters), None
+        graph, start = make_graph(spec, made, counters=train.has_counters), None
     else:
         from samestep.recipes.graph.dlas.resume import script_graph
 

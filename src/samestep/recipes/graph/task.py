@@ -15,6 +15,7 @@ from samestep.recipes.graph.context import RunContext, set_step
 from samestep.recipes.graph.counters import Counters
 from samestep.recipes.graph.data import COUNTERS
 from samestep.recipes.graph.evaluation import batch_results, summary_of
+from samestep.recipes.graph.lengths import with_host_lengths
 from samestep.recipes.graph.networks import Networks
 from samestep.recipes.graph.nodes import Evaluators, build_node, parts_in
 from samestep.recipes.graph.parts import Part
@@ -58,6 +59,10 @@ class Graph(samestep.Task):
             if network.entry.after and parameter.requires_grad
         ]
         self._updated: dict[str, dict[Part, None]] = {}
+        # The hook is set only where it is needed, and in the form that spares the host a wait if all parts allow it.
+        if updating := [part for part in self._part_names if part._has_update]:
+            all_mask = all(part._masks_update for part in updating)
+            self.after_update = self._update_parts_if if all_mask else self._update_parts  # type: ignore[method-assign]
         self.train()
 
     def _network(self, name: str) -> nn.Module:
@@ -140,7 +145,7 @@ class Graph(samestep.Task):
         stages = training_stages(self._spec, self.step, batch)
         stage = next((stage for stage in stages if stage.phase is phase), Stage(phase, []))
         context = self._training_context(self._parts_updated_by(phase) if stage.updates else None)
-        state = batch | outputs
+        state = with_host_lengths(batch) | outputs
         with torch.set_grad_enabled(stage.updates):
             outcome = self._run(stage, state, context, self.step)
         if self._counters is not None and stage is next((stage for stage in stages if stage.updates), None):
@@ -165,34 +170,30 @@ class Graph(samestep.Task):
     def summarize(self, totals: dict[str, Any]) -> dict[str, Any]:
         return summary_of(self._spec, totals, self._evaluators.nodes, RunContext(self, pictures_due=True))
 
+    def _update_parts(self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+        self._update_parts_if(phase, sums, gather)
 
-class GraphWithUpdates(Graph):
-    """A class of its own, because a task with `after_update` makes the host wait for the device in every phase."""
-
-    def after_update(self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+    def _update_parts_if(
+        self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any], applied: Tensor | None = None
+    ) -> None:
         with self._training_context().activate() as context, torch.no_grad():
             for part in self._parts_updated_by(next(other for other in self._spec.phases if other.name == phase)):
                 start = f"{self._part_names[part][0]}:"
-                own = ({k.removeprefix(start): v for k, v in d.items() if k.startswith(start)} for d in (sums, gather))
-                part.after_update(*own)
+                own = [{k.removeprefix(start): v for k, v in d.items() if k.startswith(start)} for d in (sums, gather)]
+                if applied is None:
+                    part.after_update(*own)
+                elif part._has_update:
+                    part._after_update_if(applied, *own)
         self._log_latest(context)
 
 
-def plain_graph(has_updates: bool) -> Callable[..., Graph]:
-    return GraphWithUpdates if has_updates else Graph
-
-
-def make_graph(
-    spec: GraphSpec, networks: Networks, choose_class: Callable[[bool], Callable[..., Graph]], *, counters: bool
-) -> Graph:
+def make_graph(spec: GraphSpec, networks: Networks, kind: Callable[..., Graph] = Graph, *, counters: bool) -> Graph:
     for name, network in spec.networks.items():
         if name in ("parts", "training") or name.startswith("_") or hasattr(Graph, name):
             raise samestep.InputError("the task uses this name itself. Choose another.", key=network.part.key)
         networks(name)
     nodes = {node: build_node(node, networks) for node in spec.nodes()}
-    parts = parts_in([*networks.built.values(), *(node.call for node in nodes.values())])
-    has_updates = counters or any(type(part).after_update is not Part.after_update for part in parts)
-    return choose_class(has_updates)(spec, networks, nodes, counters)
+    return kind(spec, networks, nodes, counters)
 
 
 def _register(holder: nn.Module, path: tuple[str, ...], module: Any) -> None:

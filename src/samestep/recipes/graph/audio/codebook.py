@@ -75,18 +75,24 @@ class Codebook(Part):
         if self.pictures_due:
             self.log_histogram("codes", torch.repeat_interleave(counts))
 
+    def _after_update_if(self, applied: Tensor, sums: dict[str, Tensor], gather: dict[str, Tensor]) -> None:
+        before = [buffer.clone() for buffer in self.buffers()]
+        self.after_update(sums, gather)
+        for buffer, earlier in zip(self.buffers(), before, strict=True):
+            buffer.copy_(buffer.where(applied, earlier))
+
     def _revive(self, spares: Tensor) -> None:
         """The rarest codes move to vectors of this step, and start again from the mean count."""
         mean = self.cluster_size.mean()
         # With a batch that is small for the codebook, every code would be under a fixed limit.
         limit = (mean / 4).clamp(max=self.revive_below)
         rarest = self.cluster_size.argsort(stable=True)[: len(spares)]
-        dead = rarest[self.cluster_size[rarest] < limit]
+        is_dead = self.cluster_size[rarest] < limit  # those come first
         # Evenly from all the micro-batches, which may be sorted by length.
-        chosen = spares[torch.arange(len(dead), device=dead.device) * len(spares) // max(len(dead), 1)].T
-        self.embed[:, dead] = chosen
-        self.embed_avg[:, dead] = chosen * mean
-        self.cluster_size[dead] = mean
+        places = torch.arange(len(rarest), device=rarest.device) * len(spares) // is_dead.sum().clamp(min=1)
+        chosen = spares[places.where(is_dead, 0)].T
+        for buffer, revived in ((self.embed, chosen), (self.embed_avg, chosen * mean), (self.cluster_size, mean)):
+            buffer[..., rarest] = revived.where(is_dead, buffer[..., rarest])
 
 
 class Quantizer(Network):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.graph.audio.padding import unpadded
+from samestep.recipes.graph.lengths import remember, remembered
 
 _LEAST_POWER = 1e-5
 _QUIETEST, _LOUDEST = math.log(_LEAST_POWER), 4.82
@@ -71,6 +72,8 @@ class LogMel(nn.Module):
         if lengths is None:
             return self._compress(power)
         frames = 1 + lengths // self.hop
+        if (on_host := remembered(lengths)) is not None:
+            remember(frames, [1 + length // self.hop for length in on_host])
         return self._compress(power * unpadded(power, frames)[:, None]), frames
 
     def _compress(self, power: Tensor) -> Tensor:

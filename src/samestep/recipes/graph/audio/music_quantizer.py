@@ -9,7 +9,7 @@ from torch import Tensor, nn
 import samestep
 from samestep.recipes.graph.audio.codebook import Codebook, Quantizer
 from samestep.recipes.graph.audio.music_names import from_dlas, to_dlas
-from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, unpadded
+from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, real_places, unpadded
 
 _HEAD_WIDTH = 64
 _Share = Annotated[float, Field(ge=0, lt=1)]
@@ -103,20 +103,20 @@ class MusicQuantizer(Quantizer):
         return max(self.end_temperature, self.start_temperature * self.cooling**self.step)
 
     def forward(self, mel: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        real = unpadded(mel, lengths)
-        rounds = self._choose(mel, real)
+        real, places = unpadded(mel, lengths), real_places(mel, lengths)
+        rounds = self._choose(mel, places)
         self.codebook.learn(rounds.wanted.flatten(0, 1), rounds.code.flatten())
         if self.training:
             self.log_value("temperature", self.temperature)
         weights = torch.arange(1, self.rounds + 1, device=mel.device) / self.rounds
-        errors = clip_mean(_spread(rounds.error, real, 0), real) * weights
-        magnitude = clip_mean(_spread(rounds.magnitude, real, 0), real).mean()
-        reconstruction = _spread(2 * rounds.total[-1].T - 1, real, -1).transpose(0, 1)
-        return reconstruction, _kept_codes(rounds, real), errors, magnitude
+        errors = clip_mean(_spread(rounds.error, real, places, 0), real) * weights
+        magnitude = clip_mean(_spread(rounds.magnitude, real, places, 0), real).mean()
+        reconstruction = _spread(2 * rounds.total[-1].T - 1, real, places, -1).transpose(0, 1)
+        return reconstruction, _kept_codes(rounds, real, places), errors, magnitude
 
     def encode(self, mel: Tensor, lengths: Tensor | None = None) -> Tensor:
-        real = unpadded(mel, lengths)
-        return _kept_codes(self._choose(mel, real), real)
+        places = real_places(mel, lengths)
+        return _kept_codes(self._choose(mel, places), unpadded(mel, lengths), places)
 
     def decode(self, codes: Tensor) -> Tensor:
         shares = self.codebook.look_up(codes).sigmoid() * (codes != NO_CODE)[..., None]
@@ -130,10 +130,10 @@ class MusicQuantizer(Quantizer):
             raise samestep.InputError(f"layout: there is no '{layout}'. Leave it out, or give dlas.")
         return to_dlas(weights) if (layout or self.form) == "dlas" else weights
 
-    def _choose(self, mel: Tensor, real: Tensor) -> _Round:
+    def _choose(self, mel: Tensor, places: Tensor) -> _Round:
         """All the rounds, stacked. Padding is left out, and so never reaches batch norm."""
         self.check_input(mel)
-        frames = (mel.mT[real] + 1) / 2
+        frames = (mel.mT.flatten(0, 1).index_select(0, places) + 1) / 2
         token = self.encoder(frames)
         memories: list[list[tuple[Tensor, Tensor]]] = [[] for _ in self.transformer]
         rounds: list[_Round] = []
@@ -167,10 +167,10 @@ class MusicQuantizer(Quantizer):
         return scores.argmax(1)
 
 
-def _spread(values: Tensor, real: Tensor, filler: int) -> Tensor:
+def _spread(values: Tensor, real: Tensor, places: Tensor, filler: int) -> Tensor:
     """From rows × real frames to rows × clips × time."""
-    return values.new_full((len(values), *real.shape), filler).masked_scatter(real, values)
+    return values.new_full((len(values), real.numel()), filler).index_copy(1, places, values).unflatten(1, real.shape)
 
 
-def _kept_codes(rounds: _Round, real: Tensor) -> Tensor:
-    return _spread(torch.where(rounds.is_kept, rounds.code, NO_CODE), real, NO_CODE).transpose(0, 1)
+def _kept_codes(rounds: _Round, real: Tensor, places: Tensor) -> Tensor:
+    return _spread(torch.where(rounds.is_kept, rounds.code, NO_CODE), real, places, NO_CODE).transpose(0, 1)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import samestep
 from samestep.recipes.graph.audio.codebook import Codebook, Quantizer
-from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, unpadded
+from samestep.recipes.graph.audio.padding import NO_CODE, clip_mean, real_places, unpadded
 
 # Tortoise's files also hold the running values of a loss that is never computed.
 _UNUSED = "discrete_loss."
@@ -102,7 +102,9 @@ class SpeechVae(Quantizer):
     def forward(self, mel: Tensor, lengths: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         vectors, codes = self._encode(mel, lengths)
         real = codes != NO_CODE
-        self.codebook.learn(vectors[real], codes[real])
+        if self.codebook.is_learning:
+            places = real_places(mel, lengths, self.frames_per_code)
+            self.codebook.learn(vectors.detach().flatten(0, 1)[places], codes.flatten()[places])
         quantized = self.codebook.replace(vectors, codes)
         commitment = clip_mean((vectors - quantized.detach()).square().mean(-1), real)
         return _run(self.decoder, quantized.mT, real)[..., : mel.shape[-1]], codes, commitment

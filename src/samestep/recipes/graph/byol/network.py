@@ -57,6 +57,12 @@ class Byol(Network):
     def after_update(self, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
         torch._foreach_lerp_(list(self.target.parameters()), list(self._online().parameters()), 1 - self.decay)
 
+    def _after_update_if(self, applied: Tensor, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+        targets: list[Tensor] = list(self.target.parameters())
+        moves = torch._foreach_sub(list(self._online().parameters()), targets)
+        torch._foreach_mul_(moves, applied.to(moves[0].dtype) * (1 - self.decay))
+        torch._foreach_add_(targets, moves)
+
     def import_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
         return from_dlas(self.backbone, weights)
 

@@ -98,7 +98,8 @@ class DiffusionLoss(Loss):
     ) -> dict[str, Tensor | samestep.Mean]:
         chain = self.process.chain
         drawn = spread_timesteps(len(clean), len(chain))
-        t, noise = drawn.to(clean.device), torch.randn(clean.shape, dtype=clean.dtype, device=clean.device)
+        t = drawn.to(clean.device, non_blocking=True)
+        noise = torch.randn(clean.shape, dtype=clean.dtype, device=clean.device)
         noisy = chain.add_noise(clean, t, noise)
         predicted, blend = self.process.denoise(conditioned(self.network, condition, strengths), noisy, t)
         errors = (predicted - noise).square().mean((1, 2, 3))
@@ -109,7 +110,10 @@ class DiffusionLoss(Loss):
         return {"loss": mse + bound, "mse": mse, "bound": bound, "noisy": noisy, "implied": implied, **quartiles}
 
     def _by_quartile(self, errors: Tensor, quartiles: Tensor) -> dict[str, Tensor | samestep.Mean]:
-        members = {f"mse_q{number + 1}": errors[quartiles == number] for number in range(4)}
+        """`quartiles` is on the host, which so knows each one's size without waiting for the device."""
+        in_order = errors[quartiles.argsort(stable=True).to(errors.device, non_blocking=True)]
+        parts = in_order.split(quartiles.bincount(minlength=4).tolist())
+        members = {f"mse_q{number}": part for number, part in enumerate(parts, 1)}
         return {name: samestep.Mean(part.mean(), len(part)) for name, part in members.items() if len(part)}
 
 

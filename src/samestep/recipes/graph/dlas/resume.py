@@ -16,7 +16,7 @@ from samestep.recipes.graph.byol.network import Byol
 from samestep.recipes.graph.checking import checked_model
 from samestep.recipes.graph.dlas.optimizers import biases_and_norms, width_multiple
 from samestep.recipes.graph.dlas.settings import Script
-from samestep.recipes.graph.dlas.task import ScriptGraph, graph_maker
+from samestep.recipes.graph.dlas.task import ScriptGraph, ScriptGraphWithHooks
 from samestep.recipes.graph.networks import Networks, imported
 from samestep.recipes.graph.parts import Network
 from samestep.recipes.graph.spec import GraphSpec
@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 def script_graph(given: Any, spec: GraphSpec, networks: Networks, *, counters: bool) -> tuple[Graph, "Start"]:
     script = checked_model(Script, given, "options.dlas")
-    graph = make_graph(spec, networks, functools.partial(graph_maker, script), counters=counters)
+    kind = functools.partial(ScriptGraphWithHooks if script.hooks else ScriptGraph, script=script)
+    graph = make_graph(spec, networks, kind, counters=counters)
     assert isinstance(graph, ScriptGraph)
     return graph, Start(script, spec, graph)
 

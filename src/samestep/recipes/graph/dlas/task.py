@@ -22,7 +22,7 @@ from samestep.recipes.graph.parts import Part
 from samestep.recipes.graph.running import Node
 from samestep.recipes.graph.spec import GraphSpec, NodeSpec
 from samestep.recipes.graph.stages import pictures_are_due
-from samestep.recipes.graph.task import Graph, GraphWithUpdates
+from samestep.recipes.graph.task import Graph
 
 _KEY = "options.dlas"
 
@@ -77,11 +77,7 @@ class ScriptGraph(Graph):
         """The gradients are summed and unscaled, and not yet clipped."""
 
 
-class ScriptGraphWithUpdates(ScriptGraph, GraphWithUpdates):
-    pass
-
-
-class ScriptGraphWithHooks(ScriptGraphWithUpdates):
+class ScriptGraphWithHooks(ScriptGraph):
     """Every process calls the hooks alike, so what they change stays the same everywhere."""
 
     def __init__(
@@ -90,6 +86,8 @@ class ScriptGraphWithHooks(ScriptGraphWithUpdates):
         super().__init__(spec, networks, nodes, counters, script)
         self._is_prepared = self._has_noted_loading = False
         self._refuse_hooks()
+        if any(map(self._hooks, ("after_step", "get_debug_values", "visual_dbg"))):
+            self.after_update = self._update_parts_and_call_hooks  # type: ignore[method-assign]
         for name in script.hooks:
             for path, parameter in self._network(name).named_parameters():
                 if hasattr(parameter, "DO_NOT_TRAIN"):
@@ -173,8 +171,8 @@ class ScriptGraphWithHooks(ScriptGraphWithUpdates):
                 gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
                 self.log_value(f"{name}_{group}", nn.utils.get_total_norm(gradients))
 
-    def after_update(self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
-        super().after_update(phase, sums, gather)
+    def _update_parts_and_call_hooks(self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
+        self._update_parts(phase, sums, gather)
         for _, hook in self._hooks("after_step"):
             hook(self.step)
         due = [p for p in self._spec.phases if p.trains and p.entry.covers(self.step) and not self.step % p.entry.every]
@@ -196,8 +194,3 @@ class ScriptGraphWithHooks(ScriptGraphWithUpdates):
                 self.log_histogram(prefix + key, torch.as_tensor(value))
             else:
                 self.log_value(prefix + key, value)
-
-
-def graph_maker(script: Script, has_updates: bool) -> Callable[..., Graph]:
-    kind = ScriptGraphWithHooks if script.hooks else ScriptGraphWithUpdates if has_updates else ScriptGraph
-    return functools.partial(kind, script=script)

@@ -29,6 +29,10 @@ class _GanLoss(Loss):
         self.register_buffer("recent", torch.zeros(_MEMORY))
         self.register_buffer("updates", torch.tensor(0))
 
+    @property
+    def _has_update(self) -> bool:
+        return self.floor is not None or type(self).after_update is not _GanLoss.after_update
+
     def after_update(self, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
         if sums:
             self.recent[self.updates % _MEMORY] = sums["loss"] / sums["samples"]

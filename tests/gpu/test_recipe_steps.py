@@ -1,0 +1,138 @@
+"""The host never waits for the device in a step of a preset, here at toy sizes and on made-up data."""
+
+import contextlib
+import gc
+import math
+import wave
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import samestep
+from gpu.test_step_costs import no_host_wait
+from harness import Run
+from recipes.forecasting.made_up_scenes import write_av1, write_av1_map
+from samestep.cli.job import call_recipe
+from samestep.cli.train import read_command
+from samestep.config import presets
+from samestep.config.draft import Draft
+from samestep.fileio import yaml_text
+from samestep.recipes.climate.synthetic import write_set
+from samestep.recipes.graph.parts import Part
+from samestep.recipes.graph.task import Graph
+
+pytestmark = pytest.mark.gpu
+
+
+def network(name, *keys):
+    return [f"networks.{name}.{key}" for key in keys]
+
+
+RRDB = network("generator", "width=4", "growth=2", "blocks=1")
+DEEPLAB = ["classes=3", "size=2", "network_path=[0,1,0]", "stem_width=4", "aspp_width=4", "skip_width=4"]
+DEEPLAB += ["decoder_width=4", "crop_size=17"]
+RESNET = ["model=timm/test_resnet", "pretrained=false", "image_size=32", "eval_size=32"]
+SHORT_CLIPS = ["dataset.crop=2048", "dataset.val_share=0.2", "vars.bands=8"]
+# The data and the options of each.
+PRESETS = {
+    "classification": ("photos", *RESNET, "mixup=1", "cutmix=1"),
+    "classification/small": ("numbers.csv", *RESNET, "target=number"),
+    "segmentation/pretrained": (
+        *("streets", "classes=3", "backbone=timm/test_resnet", "pretrained=false", "decoder_width=4", "crop_size=32"),
+    ),
+    "segmentation": ("streets", *DEEPLAB),
+    "segmentation/official": ("streets", *DEEPLAB, "class_balance=0.4", "dice_weight=0.5"),
+    "climate": ("climate", "width=0.03", "middle_blocks=1", "mlperf.division=open"),
+    "forecasting": ("scenes", "width=16", "fusion_layers=2", "max_tokens=12"),
+    "super-resolution": ("photos", *RRDB, "dataset.crop=16"),
+    "esrgan": (
+        *("photos", *RRDB, "vars.crop=32", "networks.discriminator.width=2"),
+        *network("features", "pretrained=false", "layers=[conv1_1]"),
+    ),
+    "diffusion": (
+        *("photos", "vars.size=8", "evaluators.frechet.features=random"),
+        *network("unet", "width=8", "multipliers=[1]", "blocks=1", "attention=[1]"),
+    ),
+    "byol": ("photos", "vars.size=32", "networks.backbone.model=test_resnet", *network("byol", "hidden=8", "output=4")),
+    "audio-quantizer": ("clips", *SHORT_CLIPS, *network("vae", "width=4", "blocks=1", "codes=16", "code_width=4")),
+    "audio-quantizer/music": (
+        *("clips", *SHORT_CLIPS, "networks.log_mel.fft=512"),
+        *network("quantizer", "width=8", "blocks=1", "layers=1", "codes=16", "rounds=2"),
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root, generator = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+
+    def save(name, *shape, levels=256):
+        (file := root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(generator.integers(levels, size=shape, dtype=np.uint8)).save(file)
+
+    (root / "clips").mkdir()
+    for number in range(12):
+        save(f"photos/{'ab'[number % 2]}/{number}.png", 40, 40, 3)
+        for split in ("train", "val"):
+            save(f"streets/{split}/{number}.png", 20, 24, 3)
+            save(f"streets/{split}annot/{number}.png", 20, 24, levels=3)
+        with wave.open(str(root / "clips" / f"{number}.wav"), "wb") as clip:  # most are shorter than a crop
+            clip.setparams((1, 2, 22050, 0, "NONE", ""))
+            clip.writeframes(generator.integers(-9999, 9999, 900 + 150 * number, dtype=np.int16).tobytes())
+    (root / "numbers.csv").write_text("file,size\n" + "".join(f"photos/{'ab'[n % 2]}/{n}.png,{n}\n" for n in range(12)))
+    write_set(root / "climate", {"train": 8, "validation": 2}, (32, 48))
+    write_av1(root / "scenes", train=8, val=2)
+    write_av1_map(root / "scenes")
+    return root
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path, monkeypatch):
+    (tmp_path / "cache").mkdir()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    gc.collect()
+
+
+def trainer(preset, data, out, *settings):
+    folder, *options = PRESETS[preset]
+    draft = Draft(yaml_text.parse(presets.find_preset(preset).read_text(), preset)[0])
+    common = ["steps=999", "epochs=null", "batch_size=4", "micro_batch_size=2", "workers=0", "device=cuda"]
+    common += ["log.every=999", "eval.every=null", f"options.data={data / folder}"]
+    for assignment in (*common, *(f"options.{option}" for option in options), *settings):
+        draft.override(assignment)
+    job = call_recipe(draft, read_command(draft)).job
+    return samestep.Trainer(job, {k: v for k, v in draft.values.items() if k not in ("recipe", "options")}, out)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_host_never_waits_in_a_step(preset, data, tmp_path):
+    with contextlib.closing(trainer(preset, data, tmp_path / "run", "shared_batch_norm=null").steps()) as steps:
+        next(steps), next(steps)
+        with no_host_wait():
+            assert next(steps) == 3
+
+
+@pytest.mark.parametrize("preset", ["byol", "audio-quantizer"])
+def test_state_that_is_masked_on_the_device_moves_as_if_the_host_had_waited(preset, data, tmp_path, monkeypatch):
+    def spoilt_loss(task, phase, batch, outputs):
+        result = loss(task, phase, batch, outputs)
+        return result | {"loss": result["loss"] * (math.nan if task.step == 1 else 1)}
+
+    loss, runs = Graph._phase_loss, [Run(tmp_path / name) for name in ("masked", "waited")]
+    monkeypatch.setattr(Graph, "_phase_loss", spoilt_loss)
+    for run in runs:
+        torch.manual_seed(0)
+        summary = trainer(preset, data, run.out, "log.every=3", "precision=fp32", "optimizer={name: sgd}").fit(
+            stop_at=3
+        )
+        assert summary["skipped_updates"] == 1
+        monkeypatch.setattr(Part, "_masks_update", False)
+    masked, waited = (
+        {name: value for name, value in samestep.load_weights(run.out).items() if torch.is_tensor(value)}
+        for run in runs
+    )
+    torch.testing.assert_close(masked, waited, rtol=1e-5, atol=1e-6)
+    masked, waited = (run.metrics("train")[-1] | {"data/files": 0} for run in runs)
+    assert masked == pytest.approx(waited)
