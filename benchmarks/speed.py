@@ -118,7 +118,7 @@ def fine_tuning(work: str, model: str, rounds: int) -> None:
     options = {"data": DATA / "photos", "model": model, "pretrained": "false", "image_size": IMAGE_SIZE}
     options |= {"random_crop": 0.5, "flip": "true"}
     command = [*SAMESTEP, "train", "classification", *(f"options.{key}={value}" for key, value in options.items())]
-    command += [f"batch_size={16 * PAIR}", "micro_batch_size=16", "--nproc", PAIR, "--out"]
+    command += [f"batch_size={16 * PAIR}", "micro_batch_size=16", "precision=fp32", "--nproc", PAIR, "--out"]
     commands = {"samestep": lambda out: run([*command, out])} | {name: under_torchrun(work, name) for name in PEERS}
     compare_commands(f"{work}, three epochs at {IMAGE_SIZE} px", commands, rounds)
 

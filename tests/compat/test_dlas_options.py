@@ -194,6 +194,7 @@ HONOURED = [
     ({"checkpointing_enabled": False}, {"activation_checkpointing": []}),
     ({"force_start_step": 0, "anomaly_detection": False, "keep_optimizer_states_on_cpu": False}, {"steps": 4}),
     ({"anomaly_detection": True}, {"detect_anomaly": True}),
+    ({"cuda_benchmarking_enabled": True}, {"cudnn_benchmark": True}),
     ({"start_step": 9, "training_data_encountered": 7}, {"options.dlas.start": {"step": 10, "samples": 7}}),
     ({f"{GEN}.optimizer_params.weight_decay": None}, {"phases.gen.optimizer.weight_decay": 0}),
     (
@@ -281,7 +282,7 @@ def test_a_key_is_honoured(translated, changes, expected):
 
 def test_each_key_that_changes_nothing_gets_one_warning(translated):
     idle = [
-        *("cuda_benchmarking_enabled", "ddp_find_unused_parameters", "ddp_static_graph"),
+        *("ddp_find_unused_parameters", "ddp_static_graph"),
         *("datasets.train.pin_memory", "networks.gen.wandb_debug", "path.optimizer_reset", "train.eta_min"),
         *(f"{GEN}.check_grads_for_nan", f"{GEN}.step_outputs", f"{GEN}.loss_log_buffer", f"{GEN}.lr"),
     ]

@@ -99,3 +99,13 @@ def test_a_recipe_has_the_bits_of_the_release(preset, release, tmp_path):
     settings = [option.format(data) for option in options]
     settings += [*SMALL_BATCH, "steps=3", "eval.every=null", "log.every=1", "workers=0"]
     compare(release, source, settings, 2, 1, tmp_path)
+
+
+def test_a_run_keeps_what_its_preset_now_leaves_to_the_machine(release, tmp_path):
+    words = ["train", "diffusion/cifar10", f"options.data={real_data('photos')}", "options.vars.size=4", "device=cpu"]
+    words += [f"options.networks.unet.{key}" for key in ("width=8", "multipliers=[1]", "blocks=1", "attention=[]")]
+    words += ["options.val_dataset=null", "eval={every: null}", "steps=2", "batch_size=40", "workers=0"]
+    release.command(["samestep", *words, "--out", "whole"], tmp_path).expect(0)
+    release.command(["samestep", *words, "--out", "cut", "--stop-at", 1], tmp_path).expect(75)
+    Command([*words, "--out", "cut"], tmp_path).expect(0, "Resuming from step 1.")
+    assert_same_bits(Run(tmp_path / "cut"), Run(tmp_path / "whole"))

@@ -93,10 +93,10 @@ def _machine(file: Section, processes: int) -> dict[str, Any]:
     file.only("model", ["extensibletrainer"])
     if (ids := file.get("gpu_ids", list)) not in (None, list(range(processes))):
         file.warn("gpu_ids", f"has no effect: choose GPUs with CUDA_VISIBLE_DEVICES and --nproc. It lists {ids}.")
-    file.without_effect("cuda_benchmarking_enabled", why="kernels are chosen by samestep.")
     file.without_effect("ddp_find_unused_parameters", "ddp_static_graph", why="any parameter may go unused.")
     anomaly = {"detect_anomaly": True} if file.get("anomaly_detection", bool) else {}
-    return {"precision": "fp16" if file.get("fp16", bool) else "fp32", "tf32": True, **anomaly}
+    benchmark = file.renamed(cudnn_benchmark="cuda_benchmarking_enabled")
+    return {"precision": "fp16" if file.get("fp16", bool) else "fp32", "tf32": True, **anomaly, **benchmark}
 
 
 def _saving(file: Section) -> dict[str, Any]:

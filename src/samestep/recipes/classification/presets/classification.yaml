@@ -10,6 +10,8 @@ seed: 1
 epochs: 3
 batch_size: 128
 micro_batch_size: 32  # lets four processes share a batch; the example's batch norm sees all 128
+precision: auto
+cudnn_benchmark: true
 optimizer: {name: sgd, lr: 0.001, momentum: 0.9}
 eval: {every: 1 epoch, monitor: top1}
 log: {every: 10 steps}

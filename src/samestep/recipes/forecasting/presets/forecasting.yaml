@@ -7,6 +7,7 @@ seed: 42
 epochs: 50
 batch_size: 64
 micro_batch_size: 16
+precision: auto
 optimizer: {name: adam, lr: 1e-3}
 schedule:  # of 50 epochs: up until 5, down from 35 to 40
   name: piecewise

@@ -29,6 +29,7 @@ options:
 steps: 50000
 batch_size: 8192
 micro_batch_size: 128
+precision: auto
 optimizer: {name: adamw, lr: 3e-4, weight_decay: 0}
 eval: {every: 1000 steps, monitor: mse, mode: min}
 log: {every: 50 steps}

@@ -24,6 +24,8 @@ options:
 steps: 300000
 batch_size: 256
 micro_batch_size: 64
+precision: auto
+cudnn_benchmark: true
 optimizer:
   name: lars
   lr: 0.2

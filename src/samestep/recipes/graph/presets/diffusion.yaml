@@ -45,7 +45,9 @@ options:
     steps: $sampling_steps
 steps: 200000
 batch_size: 256
-micro_batch_size: 8
+micro_batch_size: auto  # there is no batch norm
+precision: auto
+cudnn_benchmark: true
 optimizer: {name: adamw, lr: 3e-4, betas: [0.9, 0.9999], weight_decay: 0}
 schedule: {name: multistep, milestones: [50000, 100000, 150000], gamma: 0.5}
 ema: {decay: 0.999}

@@ -30,6 +30,8 @@ options:
 steps: 400000
 batch_size: 16
 micro_batch_size: 16  # batch norm and the relativistic means see one micro-batch; make it smaller for several GPUs
+precision: fp32  # bfloat16 is too coarse for the last grey level
+cudnn_benchmark: true
 optimizer: {name: adam, lr: 1e-4, betas: [0.9, 0.99]}
 schedule: {name: multistep, milestones: [50000, 100000, 200000, 300000], gamma: 0.5}
 ema: {decay: 0.999}

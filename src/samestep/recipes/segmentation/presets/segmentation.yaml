@@ -10,6 +10,8 @@ options:
 steps: 41000
 batch_size: 16
 micro_batch_size: 2
+precision: auto
+cudnn_benchmark: true
 shared_batch_norm: {group_size: all}
 optimizer: {name: sgd, lr: 0.03, momentum: 0.9, weight_decay: 5e-4}
 schedule: {name: polynomial, power: 0.9, warmup: 1000 steps, warmup_shape: exponential, warmup_start_lr: 5e-6}

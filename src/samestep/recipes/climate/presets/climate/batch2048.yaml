@@ -6,6 +6,8 @@ seed: 333
 epochs: 30
 batch_size: 2048
 micro_batch_size: 1
+precision: auto
+cudnn_benchmark: true
 optimizer: {name: lamb, lr: 0.0055, betas: [0.9, 0.999], eps: 1e-6, weight_decay: 0.01}
 schedule: {name: multistep, convention: mlperf, warmup: 400 steps, milestones: [800], gamma: 0.1}
 eval: {every: 1 epoch, monitor: iou, mode: max, target: 0.82, batch_size: 1}

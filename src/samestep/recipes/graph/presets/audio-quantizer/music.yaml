@@ -35,6 +35,7 @@ options:
 steps: 50000
 batch_size: 64
 micro_batch_size: 8
+precision: auto
 optimizer: {name: adamw, lr: 1e-4, weight_decay: 0.01, decay_norms_and_biases: false, clip_norm: 1}
 schedule: {name: cosine, warmup: 500 steps}
 eval: {every: 1000 steps, monitor: mse, mode: min}

@@ -38,7 +38,9 @@ options:
   predict: {type: diffusion_samples, network: unet, process: process, size: $size, steps: $sampling_steps}
 steps: 500000
 batch_size: 128
-micro_batch_size: 32
+micro_batch_size: auto  # there is no batch norm
+precision: auto
+cudnn_benchmark: true
 optimizer: {name: adamw, lr: 1e-4, weight_decay: 0}
 ema: {decay: 0.9999}
 eval: {every: 10000 steps, monitor: loss, mode: min, weights: ema, batch_size: 128}

@@ -13,6 +13,8 @@ options:
 steps: 1500000
 batch_size: 8
 micro_batch_size: 8
+precision: auto
+cudnn_benchmark: true
 optimizer: {name: sgd, lr: 0.05, momentum: 0.9, weight_decay: 4e-5}
 schedule: {name: polynomial, power: 0.9}
 eval: {every: 20000 steps, monitor: miou, mode: max, batch_size: 2}
