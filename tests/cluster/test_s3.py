@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from harness import Run, assert_same_bits, wait_until
+from harness import TASKS, Run, assert_same_bits, wait_until
 from real_cluster import BIN, JOB, needs, two_hosts
+from tasks import sampled, sharded
 
 pytestmark = pytest.mark.cluster
 SHORT = {**JOB, "steps": 40, "eval": {"every": 10, "monitor": "loss"}, "checkpoint": {"every": 4, "keep": 2}}
@@ -105,3 +106,26 @@ def test_an_outage_of_the_mirror_does_not_stop_training(server, new_run, unbroke
     server.start()
     server.train(run, "checkpoint.mirror=s3://runs/one", out=run.out).expect(0)
     assert_same_bits(server.download("stored"), unbroken(SHORT))
+
+
+def test_shards_on_s3_give_the_bits_of_local_ones_through_an_outage_and_a_resume(server, new_run, unbroken, tmp_path):
+    (files := tmp_path / "files").mkdir()
+    sharded.write_all(files)
+    server.call("s3.put('files', 'runs/data', recursive=True)").expect(0)
+    config = {**sampled.SETTINGS, "recipe": f"{TASKS / 'on_s3.py'}:build", "shuffle": {"block": 4, "window": 2}}
+    run, cache = new_run(config, options={"files": "s3://runs/data"}), {"XDG_CACHE_HOME": tmp_path / "cache"}
+    (tmp_path / "pause").touch()
+    command = server.train(run, "--stop-at", 9, "workers=1", out=run.out, **cache)
+    command.wait_for((tmp_path / "paused").exists)
+    server.process.kill()
+    (tmp_path / "paused").unlink()
+    command.wait_for(lambda: "Trying again" in command.output)
+    server.start()
+    command.expect(75)
+    server.train(run, "--nproc", 2, out=run.out, XDG_CACHE_HOME=tmp_path / "another cache").expect(0)
+    local = unbroken(config, env=cache, options={"files": str(files)})
+    assert run.metrics() == local.metrics() and run.weights()["weight"].equal(local.weights()["weight"])
+
+    server.call("s3.copy('runs/data/2.parquet', 'runs/data/3.parquet')").expect(0)
+    server.train(run, "steps=20", out=run.out, **cache).expect_error(2, "3.parquet: 48 samples")
+    server.train(run, "options.files=s3://runs/none", out=run.out, **cache).expect_error(2, "No shard matches")

@@ -148,9 +148,10 @@ class Shards(IndexedData):
         return Selection(self, indices)
 
     def _find(self, index: int) -> tuple[Shard, int]:
-        index = range(len(self))[index]
+        if not (self._edges and 0 <= index < self._edges[-1]):
+            index = range(len(self))[index]
         number = bisect.bisect_right(self._edges, index) - 1
-        return self._shards[number], index - self._edges[number]
+        return self._shards[number], int(index) - self._edges[number]
 
     def __getitem__(self, index: int) -> Any:
         shard, number = self._find(index)

@@ -19,6 +19,9 @@ logger = logging.getLogger(__name__)
 
 _PARTIAL = ".partial"
 _FILLED_AFTER_EVICTION = 0.9  # so that the folder is not listed for every new entry
+# A power cut can leave a name with other content. Flushing each entry is slow, so each boot has names of its own.
+_BOOT_FILE = Path("/proc/sys/kernel/random/boot_id")
+_BOOT = _BOOT_FILE.read_text()[:8] if _BOOT_FILE.exists() else ""
 
 
 class DiskCache:
@@ -29,7 +32,7 @@ class DiskCache:
         self._has_warned = False
 
     def path(self, name: str) -> str:
-        return f"{self._entries}/{name}"
+        return f"{self._entries}/{_BOOT}-{name}"
 
     def touch(self, name: str) -> bool:
         """Mark an entry as used, if it is there."""
@@ -79,7 +82,8 @@ class DiskCache:
                 file.truncate()
                 write(file)
                 file.flush()
-                os.fsync(file.fileno())  # or a power cut could leave the name with other content
+                if not _BOOT:
+                    os.fsync(file.fileno())
                 self._publish(partial, path, os.fstat(file.fileno()).st_size)
             except BaseException:
                 if _is_at(file, partial):

@@ -4,6 +4,7 @@ import bisect
 import collections
 import functools
 import os
+import time
 import zlib
 from itertools import accumulate, pairwise
 from typing import Any, BinaryIO
@@ -16,8 +17,8 @@ from samestep.data.shards.shard import Found, Part, RangeReader, Shard, pyarrow
 from samestep.errors import InputError, SampleError, suggest
 
 _MOST_MAPPED = 2048
-_mapped = collections.OrderedDict[str, dict[str, Any]]()
-"""The columns of row groups, by their file in the cache; the one used longest ago comes first."""
+_mapped = collections.OrderedDict[str, tuple[dict[str, Any], int]]()
+"""By its file in the cache, a row group's columns and the second of their last use. The oldest comes first."""
 
 
 def _arrow() -> Any:
@@ -39,12 +40,12 @@ class ParquetShard(Shard):
     def _scan(self, file: RangeReader, size: int) -> Found:
         """The body is the file's footer, so that it is not fetched again for each row group."""
         file.seek(max(size - 8, 0))
-        tail = file.readall()
+        tail = file.read()
         try:
             if tail[4:] != b"PAR1" or (length := int.from_bytes(tail[:4], "little") + 8) > size:
                 raise ValueError("it has no footer")
             file.seek(size - length)
-            metadata = _parsed(footer := file.read(length) or b"")
+            metadata = _parsed(footer := file.read(length))
         except (ValueError, OSError) as error:
             return Found(1, b"", {f"the file is cut short or is not parquet ({error}), and all its rows are lost": [0]})
         groups = [metadata.row_group(number).num_rows for number in range(metadata.num_row_groups)]
@@ -60,6 +61,7 @@ class ParquetShard(Shard):
         columns, known = self._options.columns, self._details.get("columns")
         self._groups = self._details.get("groups", [0, 1])
         self._prefix = f"{self.key}-{zlib.crc32(repr(columns).encode()):08x}"
+        self._path = self._cache.path(self._prefix)
         if known is not None and self.samples and (missing := [name for name in columns or () if name not in known]):
             raise InputError(f"{self.file.url} has no column '{missing[0]}'. {suggest(missing[0], known)}")
 
@@ -99,17 +101,18 @@ class ParquetShard(Shard):
 
     def _sample(self, number: int) -> dict[str, Any]:
         group = bisect.bisect_right(self._groups, number) - 1
-        path = self._cache.path(name := f"{self._prefix}-{group}")
-        if path in _mapped and self._cache.touch(name):
-            _mapped.move_to_end(path)
-        else:
-            self._map(self.part(number), path)
+        path, second = f"{self._path}-{group}", int(time.monotonic())
+        columns, last_used = _mapped.get(path, (None, None))
+        if columns is None or last_used != second:  # the cache need not hear of every row
+            _mapped.pop(path, None)
+            part = self.part(number)
+            columns = columns if columns is not None and self._cache.touch(part.name) else self._map(part)
+            _mapped[path] = columns, second
         row = number - self._groups[group]
-        return {name: column[row].as_py() for name, column in _mapped[path].items()}
+        return {name: column[row].as_py() for name, column in columns.items()}
 
-    def _map(self, part: Part, path: str) -> None:
+    def _map(self, part: Part) -> dict[str, Any]:
         arrow = _arrow()
-        _mapped.pop(path, None)
         # A file that is evicted keeps its room on the disk for as long as it is mapped.
         while _mapped and (len(_mapped) >= _MOST_MAPPED or not os.path.exists(next(iter(_mapped)))):  # noqa: PTH110
             _mapped.popitem(last=False)
@@ -120,4 +123,4 @@ class ParquetShard(Shard):
         finally:
             os.close(descriptor)
         columns = (column.chunk(0) if column.num_chunks == 1 else column for column in table.columns)
-        _mapped[path] = dict(zip(table.column_names, columns, strict=True))
+        return dict(zip(table.column_names, columns, strict=True))

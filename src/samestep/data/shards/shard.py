@@ -79,10 +79,15 @@ class RangeReader(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
-        content = self._read(self._position, min(self._position + len(buffer), self._size))
-        buffer[: len(content)] = content
+    def read(self, size: int = -1) -> bytes:
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        content = self._read(self._position, stop)
         self._position += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
         return len(content)
 
 

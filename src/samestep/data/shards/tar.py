@@ -6,28 +6,67 @@ Names are only ever keys. Nothing is extracted to a path.
 import collections
 import contextlib
 import io
+import re
+import struct
 import tarfile
 from array import array
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from samestep.data.indexed import SourceError
 from samestep.data.shards.shard import Found, RangeReader, Shard, buffered
 
+_HEADER = struct.Struct("100s24x12s20xc188xc")  # the name, the size, the kind, and the first byte of the name's prefix
+_OVERRIDES = re.compile(rb" (path|size|GNU\.sparse\.\w+)=")  # in an extended header
 _APART = "its members lie apart in the archive. Write it again in the order of the names, as `tar --sort=name` does"
 _TWICE = "it has two members of one name"
 _LOST = "the archive is cut short or damaged here, and the rest is lost"
 
 
+def _key_and_ending(name: str) -> tuple[str, str] | None:
+    """Hidden files, and WebDataset's own `__meta__`, are no part of a sample."""
+    folder, slash, last = name.rpartition("/")
+    stem, dot, ending = last.partition(".")
+    is_meta = name.startswith("__") and name.partition("/")[0].endswith(("__", "__MACOSX"))
+    return (folder + slash + stem, ending.lower()) if stem and dot and not is_meta else None
+
+
 def _members(archive: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
-    """With their keys and endings. Hidden files, and WebDataset's own `__meta__`, are no part of a sample."""
+    """With their keys and endings."""
     while (member := archive.next()) is not None:
         archive.members.clear()  # type: ignore[attr-defined]
-        folder, slash, name = member.name.rpartition("/")
-        stem, dot, ending = name.partition(".")
-        top = member.name.partition("/")[0]
-        if member.isreg() and stem and dot and not (top.startswith("__") and top.endswith(("__", "__MACOSX"))):
-            yield folder + slash + stem, ending.lower(), member
+        if member.isreg() and (named := _key_and_ending(member.name)):
+            yield *named, member
+
+
+def _plain_files(content: bytes) -> list[tuple[str, bytes]] | None:
+    """Names and contents, ten times as fast as tarfile, which has checked these headers for the index.
+
+    None if a header is of any but the simplest kind.
+    """
+    files, position = [], 0
+    while position < len(content):
+        name, digits, kind, prefix = _HEADER.unpack_from(content, position)
+        if kind not in b"0x" or prefix != b"\0" or not (digits := digits.strip(b" \0")).isdigit():
+            return None
+        start, size = position + tarfile.BLOCKSIZE, int(digits, 8)
+        data, position = content[start : start + size], start + size + -size % tarfile.BLOCKSIZE
+        if kind == b"0":
+            files.append((name.partition(b"\0")[0].decode(errors="surrogateescape"), data))
+        elif _OVERRIDES.search(data):
+            return None
+    return files
+
+
+def _files(content: bytes) -> list[tuple[str, bytes]]:
+    if (files := _plain_files(content)) is not None:
+        return files
+    archive = _archive(io.BytesIO(content))
+    return [(member.name, archive.extractfile(member).read()) for member in archive if member.isreg()]  # type: ignore[union-attr]
+
+
+def _archive(file: BinaryIO) -> tarfile.TarFile:
+    return tarfile.TarFile(fileobj=file, encoding="utf-8")
 
 
 class TarShard(Shard):
@@ -39,7 +78,7 @@ class TarShard(Shard):
         endings: list[set[str]] = []
         latest: dict[str, int] = {}
         key, is_whole = None, False
-        with contextlib.suppress(tarfile.TarError), tarfile.TarFile(fileobj=source) as archive:
+        with contextlib.suppress(tarfile.TarError), _archive(source) as archive:
             for own_key, ending, member in _members(archive):
                 if own_key != key:
                     key, earlier = own_key, latest.get(own_key)
@@ -63,14 +102,10 @@ class TarShard(Shard):
         return Found(len(starts), starts + array("q", [min(end, size)]), faults, details)
 
     def _sample(self, number: int) -> dict[str, Any]:
-        content, sample = self._bytes(number), dict[str, Any]()
-        archive = tarfile.TarFile(fileobj=io.BytesIO(content))
-        for key, ending, member in _members(archive):
-            sample["__key__"] = key
-            if member.issparse():
-                sample[ending] = archive.extractfile(member).read()  # type: ignore[union-attr]
-            else:
-                sample[ending] = content[member.offset_data : member.offset_data + member.size]
+        sample: dict[str, Any] = {}
+        for name, content in _files(self._bytes(number)):
+            if named := _key_and_ending(name):
+                sample["__key__"], sample[named[1]] = named[0], content
         # A transform may have a use for a sample with fewer members. A batch of the samples as they are has none.
         usual, options = self._details["usual"], self._options
         if len(sample) <= len(usual) and not options.has_transform and options.columns is None:
@@ -80,6 +115,6 @@ class TarShard(Shard):
     def locate(self, number: int) -> str:
         with contextlib.suppress(tarfile.TarError, SourceError, StopIteration):
             if number < self._details["found"]:
-                key = next(_members(tarfile.TarFile(fileobj=io.BytesIO(self._bytes(number)))))[0]
+                key = next(_members(_archive(io.BytesIO(self._bytes(number)))))[0]
                 return f"{self.file.url}, key {key}"
         return super().locate(number)

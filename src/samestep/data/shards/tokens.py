@@ -30,7 +30,7 @@ class TokenShard(Shard):
             ends = [np.zeros(1, np.int64)]
             file.seek(first)
             for start in range(0, tokens, _TOKENS_AT_A_TIME):
-                ids = np.frombuffer(file.read(min(_TOKENS_AT_A_TIME, tokens - start) * dtype.itemsize) or b"", dtype)
+                ids = np.frombuffer(file.read(min(_TOKENS_AT_A_TIME, tokens - start) * dtype.itemsize), dtype)
                 ends.append(start + 1 + np.flatnonzero(ids == eos))
             edges = np.unique(np.concatenate([*ends, [tokens]]))
             samples, body = len(edges) - 1, (first + edges * dtype.itemsize).tobytes()
@@ -42,7 +42,7 @@ class TokenShard(Shard):
 
     def _layout(self, file: RangeReader) -> tuple[np.dtype[Any], int, int]:
         """The tokens' type, the first one's byte, and how many the header promises."""
-        head = io.BytesIO(file.read(4096) or b"")
+        head = io.BytesIO(file.read(4096))
         if not head.getvalue().startswith(npy.MAGIC_PREFIX):
             if self._options.dtype is None:
                 raise InputError(f"{self.file.url} does not say how wide its tokens are. Tell Shards: dtype='uint16'.")
