@@ -136,14 +136,21 @@ def test_a_rate_that_follows_plateaus_is_followed_from_the_log(new_run):
 
 
 def test_a_stream_goes_on_from_its_cursors(new_run):
-    run = new_run(SPIKY, options={"stream": True}, steps=10, log={"every": 1}).train()
+    run = new_run(SPIKY, options={"source": "Stream"}, steps=10, log={"every": 1}).train()
     assert suspects(replay(run, 10).expect(0, TO_THE_BIT, "counted through the run")) == [96 + SCALED]
 
 
-def test_the_step_in_which_a_run_failed_fails_again(new_run):
+def test_a_data_set_that_makes_its_own_batches_is_cut_into_rows(new_run):
+    run = new_run(SPIKY, options={"source": "Batched"}, steps=2).train()
+    assert suspects(replay(run, 2).expect(0, "alone it has loss")) == [SCALED]
+
+
+def test_the_step_in_which_a_run_failed_fails_again(new_run, tmp_path):
     run, fault = new_run(SPIKY), {"FAULT": "loss:9:*:raise"}
     run.train(env=fault, status=1)
-    replay(run, 10, env=fault).expect(1, TO_THE_BIT, "a fault in the user's code")
+    command = typed_into(["replay", run.out, "--step", 10, "--out", "b.pt", "--pdb"], "p action\nc\n", tmp_path, fault)
+    command.expect(1, TO_THE_BIT, "a fault in the user's code", "(Pdb) 'raise'")
+    assert len(torch.load(tmp_path / "b.pt", weights_only=True)["micro_batches"]) == 3
     replay(run, 10).expect(0, "does not fail here")
     replay(run, 11).expect_error(2, "only as far as step 9")
 

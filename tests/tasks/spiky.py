@@ -37,6 +37,11 @@ class Points(torch.utils.data.Dataset):
         return sample(index) + F.pad(0.01 * torch.randn(6), (0, 1))
 
 
+class Batched(Points):
+    def __getitems__(self, indices):
+        return torch.stack([self[index] for index in indices])
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return map(sample, range(LENGTH))
@@ -113,7 +118,8 @@ def decode(record):
     return torch.from_numpy(np.frombuffer(record["bin"], np.float32).copy())
 
 
-def build(kind: str = "plain", data: str = "", dropout: float = 0.2, norm: bool = False, stream: bool = False):
+def build(kind: str = "plain", data: str = "", dropout: float = 0.2, norm: bool = False, source: str = "Points"):
     task = Regression(dropout=dropout, norm=norm) if kind == "plain" else {"gan": Gan, "whole": Contrast}[kind]()
-    train = samestep.Shards(f"{data}/part-*.tar", transform=decode) if data else Stream() if stream else Points()
-    return samestep.Job(task, train, [sample(index) for index in range(100, 120)])
+    train = samestep.Shards(f"{data}/part-*.tar", transform=decode) if data else globals()[source]()
+    collate = (lambda batch: torch.stack(list(batch))) if source == "Batched" else None
+    return samestep.Job(task, train, [sample(index) for index in range(100, 120)], collate)

@@ -29,7 +29,7 @@ _OF_THE_MACHINE = ("workers", "device", "cache")
 
 def read_run_config(run: SavedRun, overrides: list[str], earlier: dict[str, Any] | None = None) -> tuple[Draft, Config]:
     """`earlier` holds the settings, where they were other than they are now."""
-    if "recipe" not in run.config:
+    if "recipe" not in run.config and not any(override.startswith("recipe=") for override in overrides):
         raise InputError(
             f"The run in {run.name} was made from Python, so its config.yaml names no recipe that builds the task. "
             "Add a line such as 'recipe: my_task.py:build' there, or use Trainer.evaluate() and samestep.load_weights."

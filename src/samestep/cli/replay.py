@@ -64,6 +64,8 @@ def replay(run: SavedRun, overrides: list[str], wishes: Wishes, nproc: int | Non
             raise InputError(f"--out: {file} is one of the run's own files. Choose another.")
         outputs.refuse_to_overwrite([] if overwrite else [file])
     plan = make_plan(run, wishes.step, exact=wishes.exact)
+    if plan.failed and wishes.phase is not None:
+        raise InputError(f"--phase: the run failed in step {wishes.step}, which is taken again whole. Leave this out.")
     draft, config = _read(run, plan.leg_at(plan.first).config, overrides)
     with stop_request.listening(), tempfile.TemporaryDirectory(prefix="samestep-") as scratch:
         arguments = Arguments(None, overrides, scratch, nproc, started=time.monotonic())

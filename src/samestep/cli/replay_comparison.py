@@ -65,7 +65,10 @@ class Comparison:
         lines, (distance, place) = f"{self._lines} logged line{'s' * (self._lines != 1)}", self._furthest
         if self._parting:
             since = f" They still met at step {self._last_met}." * (self._last_met > self._plan.first)
-            found = [f"The replay and the run part {self._parting}.{since}", *self._suspects()]
+            found = [
+                f"The replay and the run part {self._parting}.{since}",
+                *([] if self._devices else self._suspects()),
+            ]
         elif not self._lines:
             found = ["The run has logged no line for these steps to compare with."]
         elif distance == 0:
@@ -97,8 +100,6 @@ class Comparison:
         file = Path((self._config.recipe or "").rpartition(":")[0])
         if file.suffix == ".py" and (edited := file.stat().st_mtime) > start["time"]:
             found.append(f"  {file} was edited on {datetime.datetime.fromtimestamp(edited):%Y-%m-%d at %H:%M}")
-        if self._devices and not found[1:]:
-            return []
         cause = "The code or the data has changed since, or the task breaks the rules, which `samestep verify` shows."
         cause += "" if self._is_exact else " Rounding, too, can grow that large over many steps."
         return [cause + " What is known to differ:" * bool(found), *found]

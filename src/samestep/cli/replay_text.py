@@ -81,7 +81,7 @@ def _fault(fault: Fault | None, whole: Measured) -> str:
     return f"First not finite: {'the output' if fault.kind == 'output' else 'a buffer'} of {module}, {origin}."
 
 
-def samples(part: Part, found: Narrowed, file_of: FileOf, *, is_whole_batch: bool) -> str:
+def samples(part: Part, found: Narrowed, file_of: FileOf, passes: Passes) -> str:
     if not found.method:
         return f"\nMicro-batch {part.position} cannot be taken apart: {found.obstacle}."
     sign = 1 if found.method == "without" else -1
@@ -94,16 +94,16 @@ def samples(part: Part, found: Narrowed, file_of: FileOf, *, is_whole_batch: boo
         [
             part.indices[row],
             *found.each[row][:2],
-            part.inputs[row] or "" if part.inputs else "",
+            part.inputs[row] or "",
             file_of(part.indices[row]),
         ]
         for row in sorted(range(len(part.indices)), key=order)
     )
-    title = f"Each sample of micro-batch {part.position} alone:"
+    title = f"Each sample of micro-batch {part.position} alone{', with running statistics' * bool(passes.batch_norms)}:"
     if found.method == "without":
         rest = (
             "The batch without each sample of micro-batch {}:"
-            if is_whole_batch
+            if passes.is_whole_batch
             else "Micro-batch {} without each sample:"
         )
         title = rest.format(part.position)

@@ -20,7 +20,7 @@ from samestep.data.batches import on_cpu
 from samestep.data.reading import file_of
 from samestep.engine.as_begun import first_format
 from samestep.engine.diagnosis import stopping
-from samestep.engine.diagnosis.findings import Examination, Part, times_usual
+from samestep.engine.diagnosis.findings import Examination, times_usual
 from samestep.engine.diagnosis.passes import Passes
 from samestep.engine.diagnosis.samples import NotingCollate
 from samestep.engine.rehearsal import Outcome, Rehearsal, Saved
@@ -58,13 +58,21 @@ class Replay:
             origin, outcomes = self._take_steps(origin)
             logger.info("%s", self._comparison.verdict())
             step, phase = self._choose(outcomes)
-            with contextlib.closing(self._rehearse(origin, step, examines=True)) as rehearsals:
-                for rehearsal in rehearsals:
-                    if rehearsal.state.step + 1 == step:
-                        self._examine(rehearsal, phase, outcomes)
-                        break
-                    rehearsal.step()
+            if plan.failed:
+                self._fail_again(origin, step)
+            elif phase is None:
+                logger.info("No phase makes an update at step %d, so there is nothing to look into.", step)
+            else:
+                with self._before(origin, step) as rehearsal:
+                    self._examine(rehearsal, phase)
         return FAILED if self._comparison.breaks_promise else FINISHED
+
+    @contextlib.contextmanager
+    def _before(self, origin: Saved | None, step: int) -> Iterator[Rehearsal]:
+        with contextlib.closing(self._rehearse(origin, step, examines=True)) as rehearsals:
+            while (rehearsal := next(rehearsals)).state.step + 1 < step:
+                rehearsal.step()
+            yield rehearsal
 
     def _take_steps(self, origin: Saved | None) -> tuple[Saved | None, list[Outcome]]:
         """Returns the state before the candidates, and their outcomes."""
@@ -106,7 +114,9 @@ class Replay:
         leg, world = self._plan.leg_at(step), self._world
         with world.together():
             command = self._command.for_settings(leg.config)
-        spec = command.build_spec(world)
+        level = logging.ERROR if examines else logging.WARNING  # a start tells much that the run has told already
+        with _showing_only(level):
+            spec = command.build_spec(world)
         changes: dict[str, Any] = {"workers": 0} if examines else {}
         if (shared := spec.config.shared_batch_norm) and shared.group_size != "all" and world.size % shared.group_size:
             changes["shared_batch_norm"] = None
@@ -121,7 +131,7 @@ class Replay:
             first_format=None if origin else self._first_format(),
             reset_optimizer=leg.step == step and "optimiser state" in leg.changed,
         )
-        with _only_warnings(), self._naming_a_pruned(origin):
+        with _showing_only(level), self._naming_a_pruned(origin):
             rehearsal = Rehearsal(spec, world, origin, _noting_samples if examines else lambda job: job)
         expected = leg.changed | {"optimiser state"}
         self._comparison.changes += [c for c in rehearsal.changes if c.alters_steps and c.key not in expected]
@@ -184,15 +194,8 @@ class Replay:
             scores.append(times_usual(getattr(outcome, name), usual))
         return scores[0], scores[1]
 
-    def _examine(self, rehearsal: Rehearsal, phase: str | None, outcomes: list[Outcome]) -> None:
-        state, wishes, data = rehearsal.state, self._wishes, rehearsal.job.train
-        self._check_phase(rehearsal)
-        if self._plan.failed and phase is None:
-            self._take_failed_step(rehearsal)
-            return
-        if phase is None:
-            logger.info("No phase makes an update at step %d, so there is nothing to look into.", state.step + 1)
-            return
+    def _examine(self, rehearsal: Rehearsal, phase: str) -> None:
+        wishes, data = self._wishes, rehearsal.job.train
 
         def name(index: int) -> str:
             return "" if is_stream(data) else file_of(data, index) or ""
@@ -205,13 +208,13 @@ class Replay:
             narrowed = []
             for part in [part for part in survey.parts if part.stands_out][:_MOST_NARROWED] or survey.parts[:1]:
                 narrowed.append((part, examination.narrow(survey, part)))
-                logger.info("%s", text.samples(*narrowed[-1], name, is_whole_batch=passes.is_whole_batch))
+                logger.info("%s", text.samples(*narrowed[-1], name, passes))
             logger.info("%s", text.causes(survey, narrowed, name))
             if not survey.parts:
                 return
             worst = survey.parts[0]
             if wishes.batch_file is not None:
-                self._write_batch(passes, worst)
+                self._write_batch(passes, worst.position)
             if passes.is_whole_batch and (wishes.detect_anomaly or wishes.pdb):
                 passes.whole()  # the last was without one of the samples
             if wishes.detect_anomaly:
@@ -220,13 +223,21 @@ class Replay:
             if wishes.pdb:
                 stopping.debug(passes, worst)
 
-    def _take_failed_step(self, rehearsal: Rehearsal) -> None:
-        logger.info("The run failed in step %d, which is now taken again.", rehearsal.state.step + 1)
-        with stopping.after_errors(rehearsal, debugs=self._wishes.pdb, detects_anomaly=self._wishes.detect_anomaly):
+    def _fail_again(self, origin: Saved | None, step: int) -> None:
+        wishes = self._wishes
+        if wishes.batch_file is not None:
+            with self._before(origin, step) as rehearsal:
+                phases = rehearsal.state.phases
+                self._write_batch(Passes(rehearsal, next(p for p in phases if p.runs_at(step - 1)).name), 0)
+        logger.info("The run failed in step %d, which is now taken again.", step)
+        with (
+            self._before(origin, step) as rehearsal,
+            stopping.after_errors(rehearsal, debugs=wishes.pdb, detects_anomaly=wishes.detect_anomaly),
+        ):
             rehearsal.step()
         logger.info("It does not fail here, so the cause was in the cluster, in a save or an evaluation, or is mended.")
 
-    def _write_batch(self, passes: Passes, worst: Part) -> None:
+    def _write_batch(self, passes: Passes, position: int) -> None:
         own = {
             p: {"indices": m.indices, "batch": on_cpu(m.batch), "outputs": on_cpu(m.outputs)}
             for p, m in passes.own.items()
@@ -235,11 +246,11 @@ class Replay:
         assert file is not None
         with self._world.together():
             if self._world.is_first:
-                about = {"step": passes.state.step + 1, "phase": passes.phase.name, "position": worst.position}
-                content = about | parts[worst.position] | {"micro_batches": [parts[p] for p in sorted(parts)]}
+                about = {"step": passes.state.step + 1, "phase": passes.phase.name, "position": position}
+                content = about | parts[position] | {"micro_batches": [parts[p] for p in sorted(parts)]}
                 torch.save(content, buffer := io.BytesIO())
                 outputs.write_file(file, buffer.getvalue())
-        logger.info('The worst micro-batch is torch.load("%s")["batch"].', file)
+        logger.info('Micro-batch %d is torch.load("%s")["batch"], and all are under "micro_batches".', position, file)
 
     @contextlib.contextmanager
     def _naming_a_pruned(self, origin: Saved | None) -> Iterator[None]:
@@ -274,11 +285,10 @@ def _noting_samples(job: Job) -> Job:
 
 
 @contextlib.contextmanager
-def _only_warnings() -> Iterator[None]:
-    """A start tells of much that the run has told already."""
+def _showing_only(lowest: int) -> Iterator[None]:
     shown = logging.getLogger("samestep")
     level = shown.level
-    shown.setLevel(logging.WARNING)
+    shown.setLevel(lowest)
     try:
         yield
     finally:

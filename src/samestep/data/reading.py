@@ -146,6 +146,8 @@ def file_of(dataset: Any, index: int) -> str | None:
         return dataset.locate(index)
     if isinstance(dataset, torch.utils.data.Subset):
         return file_of(dataset.dataset, int(dataset.indices[index]))
+    if callable(own := getattr(dataset, "file_of", None)):
+        return str(own(index))
     for name in ("samples", "files", "paths"):
         listing = getattr(dataset, name, None)
         if isinstance(listing, list | tuple) and len(listing) == len(dataset):

@@ -74,7 +74,8 @@ def describe(rehearsal: Rehearsal, costs: Costs, saved: Saved, most_batches: int
     if saved.sizes.keys() - set(store.PARTS):  # the model's rows lie in other files
         model += sum(p.numel() * p.itemsize for p in rehearsal.state.task.parameters())
     best = model * bool(batches)
-    each, kept = state_bytes + best, min(saves, config.checkpoint.keep + 1) + for_ever
+    each, kept = state_bytes + best, config.checkpoint.keep + 1  # one more while it is written
+    kept = (kept if config.checkpoint.every.is_time else min(saves, kept)) + for_ever
     disk = kept * each + best + model * (1 + (config.ema is not None))
     peaks = {name: 1e6 * max(own[name] for own in costs.memory) for name in costs.memory[0]}
     memory = f"{_size(peaks['peak_memory_mb'])} a process, without its loader workers and the cache"

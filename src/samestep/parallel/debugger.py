@@ -16,6 +16,7 @@ from samestep.errors import RunError
 from samestep.processes import RankInfo
 
 _TURN = "debugger"
+_CLEAR_LINE_AND_SHOW_CURSOR = "\r\x1b[K\x1b[?25h"
 _POLL_SECONDS = 0.1
 _LONGEST_STEP_SECONDS = 2.0
 
@@ -47,10 +48,12 @@ class Debugger(pdb.Pdb):
     def interaction(self, frame: FrameType | None, traceback: Any) -> None:
         if self._hand_over is not None:
             self._hand_over.cancel()
-        with self._excusing("in the debugger"):
+        self.stdout = getattr(sys.stdout, "rich_proxied_file", sys.stdout)  # past the progress bar
+        with self._excusing("in the debugger"), contextlib.redirect_stdout(self.stdout):
             while self._store is not None and self._store.compare_set(_TURN, "", self._name) != self._name.encode():
                 time.sleep(_POLL_SECONDS)
             try:
+                self.stdout.write(_CLEAR_LINE_AND_SHOW_CURSOR * self.stdout.isatty())
                 super().interaction(frame, traceback)
             finally:
                 # A rank that steps keeps its turn, unless the step waits for the others.

@@ -133,8 +133,8 @@ class Examination:
         passes, count, rows = self._passes, len(part.indices), part.fault.rows if part.fault else []
         if count == 1:
             return Narrowed("alone", [part.measured], [0] * part.stands_out)
-        found = Narrowed("", [], [], "" if part.inputs else "the data set makes its own batches")
-        for method in ("alone", "without")[passes.is_whole_batch :] if part.inputs else ():
+        found = Narrowed("", [], [])
+        for method in ("alone", "without")[passes.is_whole_batch :]:
             try:
                 with passes.running_statistics() if method == "alone" else contextlib.nullcontext():
                     each = [self._try(part, row, method) for row in range(count)]
@@ -147,7 +147,7 @@ class Examination:
             base = survey.whole if passes.is_whole_batch else part.measured
             tried = Narrowed(method, each, _alone(each, base) if method == "alone" else _without(each, base))
             found = tried if tried.culprits or not found.method else found
-            if found.culprits or part.measured.is_finite:
+            if found.culprits or not part.stands_out:
                 break
         if not part.measured.is_finite and not found.culprits and len(rows) < count:
             found.culprits = rows

@@ -160,10 +160,14 @@ class Passes:
         with torch.compiler.set_stance("force_eager") if self.run.config.compile else contextlib.nullcontext():
             yield
 
+    @property
+    def batch_norms(self) -> list[nn.Module]:
+        return [m for m in self.state.task.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
+
     @contextlib.contextmanager
     def running_statistics(self) -> Iterator[None]:
         """Batch norm cannot take one sample's statistics, and would hide its scale if it could."""
-        layers = [m for m in self.state.task.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
+        layers = self.batch_norms
         for layer in layers:
             layer.training = False
         try:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from samestep.data.batches import collate, map_tensors, to_device
 from samestep.data.source import BatchSource, MicroBatch
@@ -33,20 +32,22 @@ class Samples:
         source.read(step, micro.position)
         (samples, *self._states), noting.noted = noting.noted, None
         self._micro, self._collate = micro, noting.inner
-        is_list = isinstance(samples, list) and len(samples) == len(micro.indices)
-        self.each: list[Any] = samples if is_list else []
-        """Empty if the data set makes its own batches."""
+        # A data set that makes its own batches has no list of samples. Rows are then cut from the batch.
+        self._is_list = isinstance(samples, list) and len(samples) == len(micro.indices)
+        self.each = samples if self._is_list else [self._cut(micro.batch, [row]) for row in range(len(micro.indices))]
 
     def only(self, rows: list[int], device: torch.device) -> MicroBatch:
-        micro = self._micro
-        for restore, state in zip(
-            (torch.set_rng_state, np.random.set_state, random.setstate), self._states, strict=True
-        ):
-            restore(state)  # type: ignore[operator]
-        batch = self._collate([copy.deepcopy(self.each[row]) for row in rows])
+        micro, (for_torch, for_numpy, for_python) = self._micro, self._states
+        if self._is_list:
+            torch.set_rng_state(for_torch)
+            np.random.set_state(for_numpy)
+            random.setstate(for_python)
+            batch = self._collate([copy.deepcopy(self.each[row]) for row in rows])
+        else:
+            batch = self._cut(micro.batch, rows)
+        indices, outputs = [micro.indices[row] for row in rows], self._cut(micro.outputs, rows)
+        return replace(micro, indices=indices, batch=to_device(batch, device), outputs=outputs)
 
-        def cut(tensor: Tensor) -> Tensor:
-            return tensor[rows] if tensor.shape[:1] == (len(micro.indices),) else tensor
-
-        indices = [micro.indices[row] for row in rows]
-        return replace(micro, indices=indices, batch=to_device(batch, device), outputs=map_tensors(micro.outputs, cut))
+    def _cut(self, value: Any, rows: list[int]) -> Any:
+        count = len(self._micro.indices)
+        return map_tensors(value, lambda tensor: tensor[rows] if tensor.shape[:1] == (count,) else tensor)

@@ -143,6 +143,9 @@ class Images:
     def __len__(self) -> int:
         return len(self.files)
 
+    def file_of(self, index: int) -> str:
+        return self.files[index]
+
     def __getitem__(self, index: int) -> Sample:
         file, label = self.files[index], self.labels[index]
         return make_sample(

@@ -20,6 +20,9 @@ class Scenes:
     def __len__(self) -> int:
         return len(self.split.entries)
 
+    def file_of(self, index: int) -> str:
+        return str(self.split.tracks_file(index))
+
     def __getitem__(self, index: int) -> Sample:
         scene = self._scene(index, AS_RECORDED)  # in any case, so that a bad file fails in the same way each time
         if self._augmentation is not None:

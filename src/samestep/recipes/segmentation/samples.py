@@ -95,6 +95,9 @@ class TrainingSet:
     def __len__(self) -> int:
         return len(self.source.files)
 
+    def file_of(self, index: int) -> str:
+        return self.source.files[index]
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         pixels, labels = self.source.read(index)
         return self.augmentation(Image.fromarray(pixels), labels)

@@ -117,6 +117,9 @@ class AudioFolder(Dataset):
         stretch = _Stretch(Path(self.files[number]), *self.spans[number].tolist())
         return stretch, index - int(self.ends[number]) + pieces, pieces
 
+    def file_of(self, index: int) -> str:
+        return str(self._locate(index)[0][0])
+
     def length(self, index: int) -> int:
         (_, start, stop), piece, pieces = self._locate(index)
         size = stop - start

@@ -120,6 +120,9 @@ class TwoViews(Dataset):
     def __len__(self) -> int:
         return len(self._files)
 
+    def file_of(self, index: int) -> str:
+        return str(self._files[index])
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         image = _open_for_crops(self._files[index], self._size, self._min_area)
         return {name: self._view_of(image) for name in self.gives}

@@ -58,6 +58,9 @@ class Tiles(Dataset):
     def __len__(self) -> int:
         return len(self._files)
 
+    def file_of(self, index: int) -> str:
+        return str(self._files[index])
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         tile = self._cut(read_pixels(str(self._files[index]), self._size, self._resize))
         if self._scale is None:

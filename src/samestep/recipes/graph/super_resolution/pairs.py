@@ -75,6 +75,9 @@ class ImagePairs(Dataset):
     def __len__(self) -> int:
         return len(self.large) * self.repeat
 
+    def file_of(self, index: int) -> str:
+        return str(self.large[index % len(self.large)])
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         number = range(len(self))[index] % len(self.large)
         if self.small is None:
