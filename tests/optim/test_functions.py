@@ -61,6 +61,7 @@ def sgd(parameters, lr=0.1):
         ({"optimizer": lambda m: [sgd(m.parameters()), sgd([m.net[3].bias])]}, {}, "'net.3.bias' to SGD and to SGD"),
         ({"optimizer": lambda m: sgd(new_task().parameters())}, {}, "no parameter of the phase's module"),
         ({"optimizer": lambda m: sgd(m.parameters(), math.nan)}, {}, "net.0.weight.* the rate nan"),
+        ({"optimizer": lambda m: sgd(m.parameters(), -1)}, {}, "`<lambda>` of phase 'main' fails: .*rate: -1"),
         ({"optimizer": two_optimizers}, {"optimizer": {"lr": 1e-3}}, "optimizer.lr: .* from a function"),
         ({"optimizer": two_optimizers}, {"optimizer": "adamw"}, "optimizer.name: .* from a function"),
         ({"optimizer": two_optimizers}, {"phases": {"main": {"optimizer": {"lr": 1}}}}, "phases.main.optimizer.lr"),

@@ -83,7 +83,10 @@ def from_function(
 ) -> list[Any]:
     """The optimisers that a user's function makes for `module`, which has these `parameters`."""
     title = f"The optimiser function {name_of(factory)} of phase '{phase}'"
-    made = factory(module)
+    try:
+        made = factory(module)
+    except ValueError as error:  # how optimisers refuse a negative rate, or an empty group
+        raise InputError(f"{title} fails: {error}") from error
     optimizers = list(made) if isinstance(made, list | tuple) else [made]
     for item in optimizers or [made]:
         if not is_optimizer(item):
