@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from PIL import Image
 
 from harness import GAN, NOISY, Command, Run, assert_same_bits, make_run, real_data
 
@@ -109,3 +110,22 @@ def test_a_run_keeps_what_its_preset_now_leaves_to_the_machine(release, tmp_path
     release.command(["samestep", *words, "--out", "cut", "--stop-at", 1], tmp_path).expect(75)
     Command([*words, "--out", "cut"], tmp_path).expect(0, "Resuming from step 1.")
     assert_same_bits(Run(tmp_path / "cut"), Run(tmp_path / "whole"))
+
+
+def test_a_run_of_the_release_keeps_the_file_endings_that_it_began_with(release, tmp_path):
+    for number, ending in enumerate(["jpg", "jfif", "png"] * 6):
+        (folder := tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.effect_noise((32, 32), 10 + number).save(folder / f"{number}.{ending}")
+    settings = ["data=data", "model=test_resnet", "pretrained=false", "image_size=32", "all_scores=false"]
+    settings = [
+        *SMALL_BATCH,
+        "steps=3",
+        "workers=0",
+        "checkpoint.keep_every=2",
+        *(f"options.{own}" for own in settings),
+    ]
+    released = Run(tmp_path / "released", "classification")
+    release.command(["samestep", "train", "classification", *settings[:-1], "--out", released.out], tmp_path).expect(0)
+    resumed = killed_at(released, 2, tmp_path / "resumed")
+    resumed.start(*settings).expect(0, "Resuming from step 2.", "this run began without them")
+    assert_same_bits(resumed, released)

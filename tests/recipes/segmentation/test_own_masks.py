@@ -13,6 +13,7 @@ from PIL import Image
 import samestep
 from harness import Command, Run, assert_same_bits
 from samestep.recipes.segmentation.pyramid import Pyramid
+from samestep.recipes.segmentation.recipe import build
 from samestep.recipes.segmentation.tiles import in_tiles
 
 PALETTE = {"road": "#804080", "sky": [70, 130, 180], "snow": "white"}
@@ -65,6 +66,20 @@ def test_indices_that_an_editor_has_shuffled_are_pointed_out(folders, tiny_job, 
         assert ("give options.palette" in caplog.text) == (number == 2)
 
 
+@torch.no_grad()
+def test_the_class_prior_counts_only_outside_training(folders):
+    counts = np.bincount(np.ravel([np.array(Image.open(file)) for file in folders.glob("trainannot/*")]))
+    images, logits = torch.randn(2, 3, 32, 32), []
+    for power in (0, 0.5):
+        torch.manual_seed(0)
+        job = build(folders, classes=3, backbone="test_resnet", pretrained=False, decoder_width=4, class_prior=power)
+        job.initialize()
+        logits.append([job.task.train(mode).net(images) for mode in (True, False)])
+    assert torch.equal(logits[0][0], logits[1][0])
+    factors = (logits[1][1] - logits[0][1]).exp()[0, :, 0, 0]
+    assert factors.tolist() == pytest.approx((counts / counts.sum()) ** 0.5, rel=1e-4)
+
+
 def test_a_backbone_gives_the_same_bits_from_colours_on_two_processes_and_across_a_resume(tmp_path, folders):
     settings = [*SMALL, f"options.data={folders}", f"options.test_data={folders / 'val'}"]
     numbers = Run(tmp_path / "numbers", "segmentation/pretrained").train(*settings, "options.classes=[road,sky,snow]")
@@ -104,7 +119,10 @@ def test_a_backbone_takes_timms_weights_and_any_size(tmp_path, name):
 def test_onnx_takes_any_size(tmp_path, folders):
     run = Run(tmp_path / "run", "segmentation/pretrained").train(*SMALL, f"options.data={folders}", "options.classes=3")
     Command(["export", run.out, "--out", "model.onnx"], tmp_path).expect(0)
-    net, session = Pyramid("test_resnet", 3, 4, 16).eval(), onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    net, session = (
+        Pyramid("test_resnet", 3, 4, 16, class_prior=0.2).eval(),
+        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
+    )
     net.load_state_dict({key.removeprefix("net."): value for key, value in run.weights().items()})
     for images in (torch.randn(1, 3, 50, 67), torch.randn(3, 3, 64, 32)):
         (logits,) = session.run(["logits"], {"images": images.numpy()})

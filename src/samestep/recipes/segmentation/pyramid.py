@@ -48,6 +48,7 @@ class Pyramid(nn.Module):
 
     gain: Tensor
     shift: Tensor
+    log_prior: Tensor
 
     def __init__(
         self,
@@ -57,6 +58,7 @@ class Pyramid(nn.Module):
         coarsest_stride: int = 32,
         freeze: float = 0.0,
         bn_momentum: float | None = None,
+        class_prior: float = 0.0,
     ) -> None:
         super().__init__()
         self._name = name.removeprefix("timm/")
@@ -76,6 +78,13 @@ class Pyramid(nn.Module):
         )
         self.register_buffer("gain", std / own_std, persistent=False)
         self.register_buffer("shift", (mean - own_mean) / own_std, persistent=False)
+        self._class_prior = class_prior
+        self.register_buffer("log_prior", torch.zeros(num_classes, 1, 1))
+
+    def set_prior(self, pixel_counts: Tensor) -> None:
+        """A class that was not found counts as very rare, so that it can still be predicted."""
+        shares = (pixel_counts.double() / pixel_counts.sum().clamp(min=1)).clamp(min=1e-4)
+        self.log_prior.copy_(shares.log().view(-1, 1, 1))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -91,7 +100,10 @@ class Pyramid(nn.Module):
         features = self.backbone(images * self.gain + self.shift if self._rescales else images)
         if getattr(self.backbone, "output_fmt", None) == "NHWC":
             features = [feature.movedim(-1, 1) for feature in features]
-        return F.interpolate(self.decoder(features), images.shape[-2:], mode="bilinear")[..., :height, :width]
+        logits = self.decoder(features)
+        if self._class_prior and not self.training:  # training favours the rare classes, which are then over-predicted
+            logits = logits + self._class_prior * self.log_prior
+        return F.interpolate(logits, images.shape[-2:], mode="bilinear")[..., :height, :width]
 
     def load_backbone(self, weights: Path | None = None) -> None:
         """Through timm, which knows each network's older keys, but passes over weights that a file lacks."""

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field
 
 import samestep
@@ -19,7 +20,12 @@ from samestep.recipes.segmentation.layers import Layers
 from samestep.recipes.segmentation.layouts import other_validation, recognize
 from samestep.recipes.segmentation.network import AutoDeepLab, Head, Widths
 from samestep.recipes.segmentation.pyramid import Pyramid
-from samestep.recipes.segmentation.review import MaskReview, warn_of_empty_classes, warn_of_shifting_palettes
+from samestep.recipes.segmentation.review import (
+    MaskReview,
+    count_pixels,
+    warn_of_empty_classes,
+    warn_of_shifting_palettes,
+)
 from samestep.recipes.segmentation.samples import Augmentation, TrainingSet, ValidationSet, collate
 from samestep.recipes.segmentation.task import Objective, Scoring, Segment
 from samestep.recipes.segmentation.upstream import AutoDeepLabCheckpoint, from_upstream
@@ -33,7 +39,7 @@ PositiveShare = Annotated[float, Field(gt=0, le=1)]
 Label = Annotated[int, Field(ge=-(2**15), lt=2**16)]
 
 FILTERS = {"S": 20, "M": 32, "L": 48}
-_OF_BACKBONES = ("backbone_stride", "weights", "freeze")
+_OF_BACKBONES = ("backbone_stride", "weights", "freeze", "class_prior")
 _OF_AUTO_DEEPLAB = (
     "variant", "size", "network_path", "genotype", "block_multiplier", "stem_width", "aspp_width", "aspp_dilations",
     "aspp_pooling", "skip_width", "dropout", "drop_path_keep", "abn", "affine", "aspp_bn_momentum", "aspp_bn_eps",
@@ -92,6 +98,7 @@ def build(
     pretrained: bool = True,
     weights: Path | None = None,
     freeze: Share = 0.0,
+    class_prior: Share = 0.0,
 ) -> samestep.Job:
     """docs/segmentation.md describes each option."""
     options = dict(locals())  # `make_network` takes its own from these, as it does from a saved run's
@@ -140,7 +147,7 @@ def build(
         metadata=metadata,
         observer=MaskReview(notes, metadata["classes"], sets),
         harmless_options=["overlays", "resume_from", "test_data"],
-        **_weight_hooks(task, options),
+        **_weight_hooks(task, options, sets.get("train")),
     )
 
 
@@ -158,7 +165,7 @@ def _check_network_options(options: Mapping[str, Any]) -> None:
     logger.warning("With options.backbone, Auto-DeepLab's options have no effect: %s.", ", ".join(idle))
 
 
-def _weight_hooks(task: Segment, options: Mapping[str, Any]) -> dict[str, Any]:
+def _weight_hooks(task: Segment, options: Mapping[str, Any], train: TrainingSet | None) -> dict[str, Any]:
     net, file = task.net, options["resume_from"]
     if isinstance(net, AutoDeepLab) and options["variant"] == "upstream":
         hooks = {"adapt_weights": partial(from_upstream, net)}
@@ -167,20 +174,26 @@ def _weight_hooks(task: Segment, options: Mapping[str, Any]) -> dict[str, Any]:
         raise samestep.InputError("only the upstream variant has such checkpoints.", key="options.resume_from")
     if not isinstance(net, Pyramid):
         return {}
-    if options["pretrained"] or options["weights"]:
-        return {"initialize": partial(net.load_backbone, options["weights"])}
-    if options["freeze"] or options["freeze_bn"]:
+    is_pretrained = options["pretrained"] or options["weights"]
+    if not is_pretrained and (options["freeze"] or options["freeze_bn"]):
         logger.warning(
             "The backbone is not pretrained, yet part of it is frozen. Unless init_from fills it, set options.freeze=0."
         )
-    return {}
+
+    def initialize() -> None:
+        if is_pretrained:
+            net.load_backbone(options["weights"])
+        if train is not None:
+            net.set_prior(torch.tensor(count_pixels(train.source)[: len(net.log_prior)]))
+
+    return {"initialize": initialize}
 
 
 def make_network(
     options: Mapping[str, Any], architecture: Architecture | None, num_classes: int
 ) -> AutoDeepLab | Pyramid:
     if architecture is None:
-        sizes = (options[key] for key in ("decoder_width", "backbone_stride", "freeze", "bn_momentum"))
+        sizes = (options[key] for key in ("decoder_width", "backbone_stride", "freeze", "bn_momentum", "class_prior"))
         return Pyramid(options["backbone"], num_classes, *sizes)
     layers = choose_layers(*(options[key] for key in ("variant", "abn", "affine", "bn_momentum")))
     filters = FILTERS.get(options["size"], options["size"])

@@ -34,6 +34,10 @@ def _pixel_counts(source: Source, most: int) -> Iterator[np.ndarray]:
             yield np.bincount(source.labels(number * total // count).ravel(), minlength=IGNORE + 1)
 
 
+def count_pixels(source: Source) -> list[int]:
+    return sum(_pixel_counts(source, _MASKS_TO_COUNT), np.zeros(IGNORE + 1, int)).tolist()
+
+
 def warn_of_empty_classes(source: Source, layout: Layout, advice: str) -> None:
     absent, seen = set(range(len(layout.classes))) - set(layout.unscored), 0
     for counts in _pixel_counts(source, _MASKS_TO_SEARCH):
@@ -73,10 +77,7 @@ class MaskReview(Review):
         self._classes, self._sets = classes, sets
 
     def of_data(self) -> Part:
-        counts = {
-            split: sum(_pixel_counts(own.source, _MASKS_TO_COUNT), np.zeros(IGNORE + 1, int)).tolist()
-            for split, own in self._sets.items()
-        }
+        counts = {split: count_pixels(own.source) for split, own in self._sets.items()}
         return {
             "classes": [*self._classes, "(ignored)"],
             "unit": "pixels",

@@ -15,8 +15,9 @@ options:
   rare_crops: 0.6
   scale_range: [0.7, 1.6]
   jitter: 0.25
-  eval_scales: [1, 1.4]
-  eval_flip: false
+  class_prior: 0.2
+  eval_scales: [0.75, 1, 1.4]
+  eval_flip: true
 steps: 1600
 batch_size: 12
 micro_batch_size: 6
