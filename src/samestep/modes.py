@@ -34,16 +34,19 @@ def evaluation_mode(task: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-@contextlib.contextmanager
-def without_gradients(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+class without_gradients:
     """Gradients pass through these, but none are computed for them."""
-    held = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in held:
-        parameter.requires_grad = False
-    try:
-        yield
-    finally:
-        for parameter in held:
+
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._parameters = parameters
+
+    def __enter__(self) -> None:
+        self._held = [parameter for parameter in self._parameters if parameter.requires_grad]
+        for parameter in self._held:
+            parameter.requires_grad = False
+
+    def __exit__(self, *error: object) -> None:
+        for parameter in self._held:
             parameter.requires_grad = True
 
 

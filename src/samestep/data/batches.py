@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, get_worker_info
 
 from samestep.errors import InputError
 
@@ -20,6 +20,8 @@ _NUMERIC = (Tensor, np.ndarray, np.number, np.bool_, int, float)
 def _rebuild(original: Any, parts: Any) -> Any:
     """A container like `original` with other contents: a dict of fields or items, or a list of members."""
     rebuilt: Any
+    if type(original) in (tuple, list):
+        return type(original)(parts)
     if dataclasses.is_dataclass(original) and not isinstance(original, Mapping):
         rebuilt = copy.copy(original)
         for name, value in parts.items():
@@ -44,12 +46,19 @@ def collate(samples: Sequence[Any]) -> Any:
     first = samples[0]
     if isinstance(first, _NUMERIC):
         try:
+            if (
+                type(first) is Tensor
+                and first.layout == torch.strided
+                and not first.is_nested
+                and not get_worker_info()
+            ):
+                return torch.stack(samples)  # type: ignore[arg-type]
             return default_collate(samples)  # type: ignore[arg-type]
         except (TypeError, RuntimeError, AttributeError) as error:
             if any(sample is None for sample in samples) or isinstance(error, TypeError):
                 return list(samples)
             raise _cannot_stack(str(error).splitlines()[0]) from None
-    if isinstance(first, tuple | list) and all(type(sample) is type(first) for sample in samples):
+    if isinstance(first, tuple | list) and len(set(map(type, samples))) == 1:
         if len(set(map(len, samples))) > 1:
             raise _cannot_stack("they hold lists of different lengths")
         return _rebuild(first, [collate(members) for members in zip(*samples, strict=True)])

@@ -1,7 +1,5 @@
 """The step that a sample is read for. A loader works ahead, so it cannot ask the task."""
 
-import contextlib
-from collections.abc import Iterator
 
 from samestep.errors import InputError
 
@@ -23,11 +21,14 @@ def set_current_step(step: int | None) -> None:
     _step = step
 
 
-@contextlib.contextmanager
-def at_step(step: int | None) -> Iterator[None]:
-    earlier = _step
-    set_current_step(step)
-    try:
-        yield
-    finally:
-        set_current_step(earlier)
+class at_step:
+    def __init__(self, step: int | None) -> None:
+        self._step = step
+
+    def __enter__(self) -> None:
+        global _step
+        self._earlier, _step = _step, self._step
+
+    def __exit__(self, *error: object) -> None:
+        global _step
+        _step = self._earlier

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from samestep.data.batches import collate, map_tensors
@@ -17,6 +18,14 @@ from samestep.randomness import derive, seed_generators
 _MOST_REPLACEMENTS = 200
 # What damaged data raises. Anything else is more likely a fault in the code, and keeps its traceback.
 _DATA_FAULTS = (SampleError, OSError, EOFError, ValueError, RuntimeError)
+
+
+def _is_table(dataset: Any) -> bool:
+    """Whether one lookup in each of its tensors gives what collating its samples would."""
+    return type(dataset) is torch.utils.data.TensorDataset and all(
+        type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided and tensor.is_contiguous()
+        for tensor in dataset.tensors
+    )
 
 
 class Request(NamedTuple):
@@ -74,6 +83,10 @@ class BatchReader:
             return Loaded(None, [], [], (InputError if isinstance(error, InputError) else RunError)(describe(error)))
 
     def read(self, request: Request) -> Loaded:
+        if self.collate is None and request.indices and _is_table(self.dataset):
+            rows = torch.from_numpy(np.array(request.indices, np.int64))
+            batch = tuple(tensor.index_select(0, rows) for tensor in self.dataset.tensors)
+            return Loaded(batch, request.indices, [])
         with at_step(request.step):
             samples, indices, bad = self._read_at_once(request) or self._read_one_by_one(request)
             return Loaded((self.collate or collate)(samples) if indices else None, indices, bad)
@@ -91,11 +104,27 @@ class BatchReader:
 
     def _read_one_by_one(self, request: Request) -> tuple[list[Any], list[int], list[BadSample]]:
         seed_generators(self.seed, *request.key)
-        samples, indices, bad = [], [], []
-        for place, index in enumerate(request.indices):
+        dataset, samples = self.dataset, []
+        try:
+            for index in request.indices:
+                samples.append(dataset[index])
+            return samples, request.indices, []
+        except Exception as error:
+            first_error = error  # handled outside, or each later error would name it as its context
+        return self._read_on(request, samples, first_error)
+
+    def _read_on(
+        self, request: Request, samples: list[Any], first_error: Exception | None
+    ) -> tuple[list[Any], list[int], list[BadSample]]:
+        """From the sample that has failed."""
+        indices, bad = request.indices[: len(samples)], []
+        for place, index in enumerate(request.indices[len(samples) :], len(samples)):
             attempt = 0
             while True:
                 try:
+                    if (earlier := first_error) is not None:
+                        first_error = None
+                        raise earlier
                     samples.append(self.dataset[index])
                     indices.append(index)
                     break

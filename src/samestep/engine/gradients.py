@@ -81,9 +81,9 @@ class GradientSum:
         self._keeps_side_results = keeps_side_results
         self._whole = [parameter for parameter in parameters if not is_sharded(parameter)]
         self._shares = parallelism.shares(num_micro_batches)
-        has_several = len(self._shares.of(self._world.rank)) > 1
+        self._positions = self._shares.of(self._world.rank)
         # With several processes, the update works on the exchange's copies.
-        self._writes_gradients = has_several or (self._world.size == 1 and update_writes_gradients)
+        self._writes_gradients = len(self._positions) > 1 or (self._world.size == 1 and update_writes_gradients)
         self._axes = torch.eye(3, dtype=scale.dtype, device=self._world.device).unbind()
         self._exchanges: dict[bool, tuple[list[Any], Exchange]] = {}
 
@@ -92,8 +92,8 @@ class GradientSum:
         self._updates = updates
         self._trained = [parameter for parameter in self._whole if parameter.requires_grad] if updates else []
         self._exchange = self._exchange_for(self._trained, buffer_terms)
-        self._gradients = LocalSum(self._shares, self._world.rank, self.is_exact)
-        self._other_terms = LocalSum(self._shares, self._world.rank, self.is_exact)
+        self._gradients = LocalSum(self._shares.leaves, self._positions, self.is_exact)
+        self._other_terms = LocalSum(self._shares.leaves, self._positions, self.is_exact)
         self._side, self._losses = SideResults(), list[MicroBatchLoss]()
         self._is_weighted = self._has_outputs = self._is_late = False
         for parameter in self._parameters if updates else ():
@@ -161,11 +161,13 @@ class GradientSum:
             if self._keeps_side_results and (result.sums or result.gather) and weight.value != 0:
                 self._side.add(micro.position, _named(result.sums or {}), _named(result.gather or {}))
 
-    def _loss_terms(self, loss: Tensor, weight: Scalar) -> Tensor:
-        """The weight, the weighted loss and 1, in one tensor."""
+    def _loss_terms(self, loss: Tensor, weight: Scalar) -> Any:
+        """The weight, the weighted loss and 1, in one tensor. An array will do where it is added to no other."""
         if self._world.is_cpu:
             dtype = np.float64 if self._scale.dtype == torch.float64 else np.float32
-            return torch.from_numpy(np.array([weight, weight * loss.item(), 1], dtype))
+            terms = np.array([weight, weight * loss.item(), 1], dtype)
+            is_alone = self._shares[:2] == (1, 1) and self._scale.uses_numbers
+            return terms if is_alone else torch.from_numpy(terms)
         x, y, z = self._axes  # a GPU builds it without a copy from the host
         return torch.addcmul(x, y, loss.detach()).mul_(weight).add_(z)
 

@@ -49,7 +49,9 @@ class TrainMetrics:
         """A collective where an update was skipped."""
         results, self._unread = self._unread, []
         latest = self._progress.latest_values
-        latest |= {name: float(value) for name, value in latest.items() if not isinstance(value, int | float)}
+        for name, value in latest.items():
+            if type(value) is not float and not isinstance(value, int | float):
+                latest[name] = float(value)
         for result in results:
             prefix = self._prefixes[result.phase]
             if not self._weights or self._weights[-1][0] != result.step:

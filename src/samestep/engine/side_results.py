@@ -49,7 +49,7 @@ class SideResults:
             joined = {name: to_device(join_records(values), world.device) for name, values in pieces.items()}
         if not like:
             return {}, joined
-        local = LocalSum(shares, world.rank, exact)
+        local = LocalSum(shares.leaves, shares.of(world.rank), exact)
         for position in shares.of(world.rank):
             sums = self._sums.pop(position, {})
             local.add(position, to_device([sums.get(name) for name in like], world.device))

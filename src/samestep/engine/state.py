@@ -66,7 +66,7 @@ class TrainState:
         self.show_step()
 
     def show_step(self) -> None:
-        self.task.step = self.progress.step
+        object.__setattr__(self.task, "step", self.progress.step)  # a module's own way is slow
         if self.ema is not None:
             self.ema.module.step = self.progress.step  # type: ignore[assignment]
 

@@ -48,7 +48,8 @@ def train_step(run: Run, state: TrainState, flags: StepFlags) -> list[UpdateResu
             summed = passes(micro_batches)
         phase.has_outputs = phase.has_outputs or summed.has_outputs
         if phase.updates_at(step):
-            results.append(update(run, state, phase, summed))
+            with torch.set_grad_enabled(False):
+                results.append(update(run, state, phase, summed))
         elif summed.has_outputs:  # it ran only to give later phases its outputs
             state.buffers.commit(summed.buffer_changes, summed.num_micro_batches, accept=summed.has_finite_loss)
     if not phases:
@@ -75,7 +76,7 @@ def forward_backward(
     buffers.snapshot()
     phase.scale.expect(run.size.batch_size_at(step))
     total.begin(updates, buffers.term_shapes)
-    with run.parallelism.training_passes(), without_gradients(phase.frozen_at(step)), torch.enable_grad():
+    with run.parallelism.training_passes(), without_gradients(phase.frozen_at(step)), torch.set_grad_enabled(True):
         restore_strides(state.strides)
         phase.losses.prepare(micro_batches, step, run.seed, run.autocast)
         for micro in micro_batches:
@@ -84,7 +85,8 @@ def forward_backward(
             run.seed(step, micro.position, "phase", phase.name)
             with run.autocast():
                 result = phase.losses.forward(micro)
-            micro.outputs |= detached(result.outputs) if result.outputs else {}
+            if result.outputs:
+                micro.outputs |= detached(result.outputs)
 
             weight = phase.scale.weigh(result.weight, micro)
             with total.collect(micro, weight, is_last=micro is micro_batches[-1]):
@@ -100,7 +102,6 @@ def forward_backward(
     return summed
 
 
-@torch.no_grad()
 def update(run: Run, state: TrainState, phase: PhaseState, summed: Summed) -> UpdateResult:
     """Check the sum and apply it. All processes have the same sum, so all skip or none does.
 

@@ -57,9 +57,9 @@ class RowSum:
 class LocalSum:
     """One process's terms: joined along the fixed tree if `exact`, or else as they come."""
 
-    def __init__(self, shares: tree.Shares, rank: int, exact: bool) -> None:
-        self._leaves, self._own = shares.leaves, shares.of(rank)
-        self._tree = tree.TreeSum(shares.leaves, add_terms) if exact else None
+    def __init__(self, leaves: int, own: range, exact: bool) -> None:
+        self._leaves, self._own = leaves, own
+        self._tree = tree.TreeSum(leaves, add_terms) if exact else None
         self._running: Terms | None = None
 
     def add(self, leaf: int, terms: Terms) -> None:

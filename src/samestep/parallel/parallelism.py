@@ -20,7 +20,7 @@ from samestep.parallel.exchange import Terms
 from samestep.parallel.group import ShardingGroup, group_size
 from samestep.parallel.shards import Shards, is_sharded, local_part
 from samestep.parallel.spread import SpreadTensor
-from samestep.parallel.world import World
+from samestep.parallel.world import Catching, World
 
 
 class Parallelism:
@@ -49,15 +49,15 @@ class Parallelism:
         """The way to call a function that uses the task's parameters."""
         return function
 
-    @contextlib.contextmanager
-    def defer_errors(self, *, has_collectives: bool = False) -> Iterator[None]:
+    def defer_errors(self, *, has_collectives: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around passes. In lockstep an error cannot be deferred: the others wait inside theirs until it exits."""
-        try:
-            yield
-        except Exception as error:
-            if self.in_lockstep or has_collectives:
-                raise self._explain(error)  # noqa: B904
-            self.world.hold_failure(self._explain(error))
+        return Catching(self._raise if self.in_lockstep or has_collectives else self._hold)
+
+    def _raise(self, error: Exception) -> None:
+        raise self._explain(error)
+
+    def _hold(self, error: Exception) -> None:
+        self.world.hold_failure(self._explain(error))
 
     def training_passes(self) -> contextlib.AbstractContextManager[None]:
         if self._shared_statistics is None:

@@ -62,6 +62,22 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+class Catching:
+    """Hands an exception to a function. A step enters several, and `contextmanager` would cost a tiny one too much."""
+
+    def __init__(self, handle: Callable[[Exception], None]) -> None:
+        self._handle = handle
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> Any:
+        if error is not None and isinstance(error, Exception):
+            self._handle(error)
+            return True
+        return False
+
+
 class World:
     """Tensors travel on the device's backend; counts and objects over gloo, so that they never wait for a device."""
 
@@ -78,6 +94,7 @@ class World:
         self._aside_group: Any = None
         self.device_group: Any = None
         self._failure: Exception | None = None
+        self._deferring = Catching(self.hold_failure)
         self._may_be_out_of_step = False
 
     @property
@@ -315,12 +332,8 @@ class World:
             raise error  # such as a device-side assert: every later call to the device would fail in its place
         self._failure = self._failure or error
 
-    @contextlib.contextmanager
-    def defer_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.hold_failure(error)
+    def defer_errors(self) -> contextlib.AbstractContextManager[None]:
+        return self._deferring
 
     def forget_failure(self) -> None:
         self._failure = None

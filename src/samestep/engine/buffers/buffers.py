@@ -62,8 +62,16 @@ class Buffers:
     def _current(self) -> list[Any]:
         return list(chain.from_iterable(owner.values() for owner in filter(None, self._owners)))
 
-    @torch.no_grad()
+    def _has_none(self) -> bool:
+        return not any(self._owners) and self._layout == ([], [])
+
     def snapshot(self) -> None:
+        if not self._has_none():
+            self._snapshot_tensors()
+        self._attributes = {path: caches.Attributes(self._modules[path]) for path in self._keyed_paths}
+
+    @torch.no_grad()
+    def _snapshot_tensors(self) -> None:
         tensors, first = self._current(), dict[int, int]()
         shapes, source = _shapes(tensors), [first.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
         self._tensors = tensors
@@ -74,7 +82,6 @@ class Buffers:
             group.snapshot([tensors[index] for index in indices])
         for index, watched in self._watched.items():
             watched.snapshot(tensors[index])
-        self._attributes = {path: caches.Attributes(self._modules[path]) for path in self._keyed_paths}
 
     def _lay_out(self) -> None:
         """It follows from the buffers as they are now, so that every process has the same, also after a resume."""
@@ -114,11 +121,12 @@ class Buffers:
         index = self._source[index]
         return self._watched[index].start if index in self._watched else self._start_views[index]
 
-    @torch.no_grad()
     def take_changes(self, *, is_first: bool) -> BufferChanges:
         """After a micro-batch. The buffers are put back."""
-        if not any(self._owners):
-            return BufferChanges([])
+        return self._take_changes(is_first) if any(self._owners) else BufferChanges([])
+
+    @torch.no_grad()
+    def _take_changes(self, is_first: bool) -> BufferChanges:
         rare = BufferChanges([], {}, {})
         self._take_modules(rare)
         for index, watched in self._watched.items():
@@ -225,6 +233,8 @@ class Buffers:
         ]
 
     def are_finite(self, summed: BufferChanges) -> Tensor | bool:
+        if not self._slots:
+            return True
         means = [(group.mean, total) for group, total in zip(self._averaged, summed.terms, strict=True)]
         means += [(mean, total) for _, mean, total, _ in self._large_means(summed)]
         finite: Any = True
@@ -233,9 +243,13 @@ class Buffers:
                 finite = mean.is_finite(total) if finite is True else mean.is_finite(total) & finite
         return bool(finite) if self._world.is_cpu else finite
 
-    @torch.no_grad()
     def commit(self, summed: BufferChanges, num_micro_batches: Tensor | float, *, accept: Tensor | bool) -> None:
         """A collective. Floating-point buffers take their means, and others the first micro-batch's value."""
+        if self._slots or summed.records:
+            self._commit(summed, num_micro_batches, accept)
+
+    @torch.no_grad()
+    def _commit(self, summed: BufferChanges, num_micro_batches: Tensor | float, accept: Tensor | bool) -> None:
         if self._others:
             self._world.broadcast_tensors([group.latest for group in self._others])
         for group, total in zip(self._averaged, summed.terms, strict=True):
