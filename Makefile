@@ -20,7 +20,7 @@ test-release: $(VENV)/.dev
 
 # PyTorch's CUDA host code without a device. Needs gcc.
 test-null-gpu: $(VENV)/.dev
-	$(PYTEST) -m null_gpu --numprocesses 2
+	$(PYTEST) -m "null_gpu and not slow" --numprocesses 2
 
 # Real launchers and servers, in network namespaces. Needs root on Debian or Ubuntu.
 test-cluster: $(VENV)/.dev

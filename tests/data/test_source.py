@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import samestep
 from samestep.data.assignment import DataAssignment, Split
 from samestep.data.order import DataOrder
+from samestep.data.reading import BatchReader, Request
 from samestep.data.sequences import Arrangement
 from samestep.data.settings import ShuffleSettings
-from samestep.data.reading import BatchReader, Request
 from samestep.data.source import IndexedSource, LoaderOptions, ValidationSource
 from samestep.pace import Pace, Stage
 from thread_world import on_ranks, one_process
@@ -142,6 +142,8 @@ def test_all_hosts_refuse_a_batch_that_one_cannot_fill(sizes, message):
 def test_a_tensor_data_set_is_read_at_once_and_gives_the_same_batch():
     tensors = torch.randn(9, 2, 3), torch.arange(9), torch.randn(9, 1) > 0
     whole, one_by_one = torch.utils.data.TensorDataset(*tensors), list(zip(*tensors, strict=True))
-    fast, slow = (BatchReader(data, "", None, 0, False, None).read(Request((), [8, 0, 8])) for data in (whole, one_by_one))
+    fast, slow = (
+        BatchReader(data, "", None, 0, False, None).read(Request((), [8, 0, 8])) for data in (whole, one_by_one)
+    )
     torch.testing.assert_close(fast.batch, slow.batch, rtol=0, atol=0, check_stride=True)
     assert type(fast.batch) is type(slow.batch) and fast.indices == slow.indices

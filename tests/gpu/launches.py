@@ -16,28 +16,12 @@ from torch.nn import functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import samestep
+from gpu.networks import gpt2
 from gpu.null_gpu.counting import counting
 from samestep.parallel.world import World
 from samestep.processes import RankInfo
 
 GPU = torch.device("cuda", 0)
-
-
-class Block(nn.Module):
-    def __init__(self, width=768):
-        super().__init__()
-        self.inward, self.outward = (
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)),
-            nn.Linear(width, width),
-        )
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x):
-        heads = self.inward(x).unflatten(2, (3, -1, 64)).permute(2, 0, 3, 1, 4)
-        x = x + self.outward(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
 
 
 def build(kind, samples):
@@ -47,9 +31,8 @@ def build(kind, samples):
             images = torch.empty(samples, 3, 224, 224, memory_format=torch.channels_last)
             network = torchvision.models.resnet50().to(memory_format=torch.channels_last)
             return network, images, torch.zeros(samples, dtype=torch.long)
-        ends = nn.Embedding(50304, 768), nn.LayerNorm(768), nn.Linear(768, 50304, bias=False)
         tokens = torch.zeros(samples, 128, dtype=torch.long)
-        return nn.Sequential(ends[0], *(Block() for _ in range(12)), *ends[1:]), tokens, tokens.flatten()
+        return gpt2(), tokens, tokens.flatten()
 
 
 class Counted(samestep.Task):

@@ -59,3 +59,12 @@ def test_the_gpu_tests_pass(half, tmp_path):
     print(done.stdout)
     assert done.returncode == 0, "See the captured output."
     assert "skipped" not in done.stdout.splitlines()[-1], "No test has a reason to be skipped on the null GPU."
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_table_is_written(tmp_path):
+    command = [sys.executable, Path(__file__).with_name("table.py"), "--out", tmp_path / "table.md"]
+    subprocess.run(command, cwd=ROOT, env=launch.environment(tmp_path), check=True)
+    title, _, _, _, *rows = (tmp_path / "table.md").read_text().splitlines()
+    assert "null GPU" in title and len(rows) == 11 and all(row.count("|") == 8 for row in rows)

@@ -3,88 +3,23 @@
 import contextlib
 import gc
 import math
-import wave
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import samestep
+from gpu.presets import PRESETS, build, write_data
 from gpu.test_step_costs import no_host_wait
 from harness import Run
-from recipes.forecasting.made_up_scenes import write_av1, write_av1_map
-from samestep.cli.job import call_recipe
-from samestep.cli.train import read_command
-from samestep.config import presets
-from samestep.config.draft import Draft
-from samestep.fileio import yaml_text
-from samestep.recipes.climate.synthetic import write_set
 from samestep.recipes.graph.parts import Part
 from samestep.recipes.graph.task import Graph
 
 pytestmark = pytest.mark.gpu
 
 
-def network(name, *keys):
-    return [f"networks.{name}.{key}" for key in keys]
-
-
-RRDB = network("generator", "width=4", "growth=2", "blocks=1")
-DEEPLAB = ["classes=3", "size=2", "network_path=[0,1,0]", "stem_width=4", "aspp_width=4", "skip_width=4"]
-DEEPLAB += ["decoder_width=4", "crop_size=17"]
-RESNET = ["model=timm/test_resnet", "pretrained=false", "image_size=32", "eval_size=32"]
-SHORT_CLIPS = ["dataset.crop=2048", "dataset.val_share=0.2", "vars.bands=8"]
-# The data and the options of each.
-PRESETS = {
-    "classification": ("photos", *RESNET, "mixup=1", "cutmix=1"),
-    "classification/small": ("numbers.csv", *RESNET, "target=number"),
-    "segmentation/pretrained": (
-        *("streets", "classes=3", "backbone=timm/test_resnet", "pretrained=false", "decoder_width=4", "crop_size=32"),
-    ),
-    "segmentation": ("streets", *DEEPLAB),
-    "segmentation/official": ("streets", *DEEPLAB, "class_balance=0.4", "dice_weight=0.5"),
-    "climate": ("climate", "width=0.03", "middle_blocks=1", "mlperf.division=open"),
-    "forecasting": ("scenes", "width=16", "fusion_layers=2", "max_tokens=12"),
-    "super-resolution": ("photos", *RRDB, "dataset.crop=16"),
-    "esrgan": (
-        *("photos", *RRDB, "vars.crop=32", "networks.discriminator.width=2"),
-        *network("features", "pretrained=false", "layers=[conv1_1]"),
-    ),
-    "diffusion": (
-        *("photos", "vars.size=8", "evaluators.frechet.features=random"),
-        *network("unet", "width=8", "multipliers=[1]", "blocks=1", "attention=[1]"),
-    ),
-    "byol": ("photos", "vars.size=32", "networks.backbone.model=test_resnet", *network("byol", "hidden=8", "output=4")),
-    "audio-quantizer": ("clips", *SHORT_CLIPS, *network("vae", "width=4", "blocks=1", "codes=16", "code_width=4")),
-    "audio-quantizer/music": (
-        *("clips", *SHORT_CLIPS, "networks.log_mel.fft=512"),
-        *network("quantizer", "width=8", "blocks=1", "layers=1", "codes=16", "rounds=2"),
-    ),
-}
-
-
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    root, generator = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
-
-    def save(name, *shape, levels=256):
-        (file := root / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(generator.integers(levels, size=shape, dtype=np.uint8)).save(file)
-
-    (root / "clips").mkdir()
-    for number in range(12):
-        save(f"photos/{'ab'[number % 2]}/{number}.png", 40, 40, 3)
-        for split in ("train", "val"):
-            save(f"streets/{split}/{number}.png", 20, 24, 3)
-            save(f"streets/{split}annot/{number}.png", 20, 24, levels=3)
-        with wave.open(str(root / "clips" / f"{number}.wav"), "wb") as clip:  # most are shorter than a crop
-            clip.setparams((1, 2, 22050, 0, "NONE", ""))
-            clip.writeframes(generator.integers(-9999, 9999, 900 + 150 * number, dtype=np.int16).tobytes())
-    (root / "numbers.csv").write_text("file,size\n" + "".join(f"photos/{'ab'[n % 2]}/{n}.png,{n}\n" for n in range(12)))
-    write_set(root / "climate", {"train": 8, "validation": 2}, (32, 48))
-    write_av1(root / "scenes", train=8, val=2)
-    write_av1_map(root / "scenes")
+    write_data(root := tmp_path_factory.mktemp("data"))
     return root
 
 
@@ -96,14 +31,7 @@ def _own_cache(tmp_path, monkeypatch):
 
 
 def trainer(preset, data, out, *settings):
-    folder, *options = PRESETS[preset]
-    draft = Draft(yaml_text.parse(presets.find_preset(preset).read_text(), preset)[0])
-    common = ["steps=999", "epochs=null", "batch_size=4", "micro_batch_size=2", "workers=0", "device=cuda"]
-    common += ["log.every=999", "eval.every=null", f"options.data={data / folder}"]
-    for assignment in (*common, *(f"options.{option}" for option in options), *settings):
-        draft.override(assignment)
-    job = call_recipe(draft, read_command(draft)).job
-    return samestep.Trainer(job, {k: v for k, v in draft.values.items() if k not in ("recipe", "options")}, out)
+    return samestep.Trainer(*build(preset, data, *settings), out)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -1,6 +1,5 @@
 """The step that a sample is read for. A loader works ahead, so it cannot ask the task."""
 
-
 from samestep.errors import InputError
 
 _step: int | None = 0

@@ -45,7 +45,7 @@ options:
     steps: $sampling_steps
 steps: 200000
 batch_size: 256
-micro_batch_size: auto  # there is no batch norm
+micro_batch_size: 8
 precision: auto
 cudnn_benchmark: true
 optimizer: {name: adamw, lr: 3e-4, betas: [0.9, 0.9999], weight_decay: 0}

@@ -20,7 +20,7 @@ options:
   predict: {type: upscale, network: generator}
 steps: 1000000
 batch_size: 16
-micro_batch_size: auto  # there is no batch norm
+micro_batch_size: 4
 precision: fp32  # bfloat16 is too coarse for the last grey level
 cudnn_benchmark: true
 optimizer: {name: adam, lr: 2e-4, betas: [0.9, 0.99]}

@@ -38,7 +38,7 @@ options:
   predict: {type: diffusion_samples, network: unet, process: process, size: $size, steps: $sampling_steps}
 steps: 500000
 batch_size: 128
-micro_batch_size: auto  # there is no batch norm
+micro_batch_size: 32
 precision: auto
 cudnn_benchmark: true
 optimizer: {name: adamw, lr: 1e-4, weight_decay: 0}
