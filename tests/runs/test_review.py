@@ -54,7 +54,7 @@ def test_a_wrong_label_leads_the_mistakes_and_1000_classes_stay_readable(tmp_pat
 
     page = opened(browser, run)
     (worst,) = page.locator("#mistakes .gallery figure").all()
-    assert f"val/blue/{HOSTILE}.png" in worst.inner_text() and f"is blue\ngot {HOSTILE}" in worst.inner_text()
+    assert f"val/blue/{HOSTILE}.png" in worst.inner_text() and f"label: blue\nmodel: {HOSTILE}" in worst.inner_text()
     assert page.locator(".confusion td").all_inner_texts() == ["4", "", "1", "4"]
     assert page.locator("#data .count").all_inner_texts() == ["4", "4", "4", "5"]
     assert page.locator("#data img").count() == 8

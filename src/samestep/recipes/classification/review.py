@@ -50,7 +50,7 @@ class ImageReview(Review):
             {
                 "jpeg": self._picture(self._sets[split], results, n),
                 "name": name,
-                "lines": [f"is {task.in_words(results.truth[n])}", f"got {task.answer_in_words(results, n)}"],
+                "lines": [f"label: {task.in_words(results.truth[n])}", f"model: {task.answer_in_words(results, n)}"],
             }
             for n, name in zip(worst, names, strict=True)
         ]
