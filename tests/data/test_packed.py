@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -37,6 +38,8 @@ def test_every_format_packs_to_the_same_rows(written):
     wanted = [row["input_ids"].tolist() for row in Packed([tokens(number) for number in range(95)], 16)]
     for documents in (shards(written, "parquet", None), shards(written, "npy", None, eos=0)):
         assert [row["input_ids"].tolist() for row in Packed(documents, 16)] == wanted
+        len(packed := Packed(documents, 16))
+        assert pickle.loads(pickle.dumps(packed))[3]["input_ids"].tolist() == wanted[3]
 
 
 def test_no_row_crosses_from_one_block_into_the_next(tmp_path):

@@ -13,7 +13,6 @@ import pytest
 
 from file_server import serving
 from samestep import InputError, Mixture, Packed, RunError, Shards
-from samestep.data.assignment import positions_of
 from samestep.data.order import DataOrder
 from samestep.data.sequences import Arrangement
 from samestep.data.settings import ShuffleSettings
@@ -57,10 +56,11 @@ def test_workers_fetch_each_byte_once_between_them(server, written, tmp_path):
     assert sum(server.sent) == sum(path.stat().st_size for path in written.glob("*.jsonl"))
 
 
-def test_a_store_that_stays_down_ends_the_run_and_no_sample_is_skipped(server, quick_retries, tmp_path):
-    len(data := Shards(f"{server.url}/0.tar", by_number))
+@pytest.mark.parametrize("ending", ["tar", "parquet", "jsonl.gz", "jsonl.zst"])
+def test_a_store_that_stays_down_ends_the_run_and_no_sample_is_skipped(ending, server, quick_retries, tmp_path):
+    len(data := Shards(f"{server.url}/0.{ending}", by_number))
     server.fails = lambda: True
-    with pytest.raises(RunError, match=r"Cannot read http.*0\.tar"):
+    with pytest.raises(RunError, match=r"Cannot read http.*/0\."):
         data.__getitems__([0])
     assert 500 < sum(quick_retries) <= 600
     with pytest.raises(InputError, match="Check the URL"):
@@ -112,7 +112,7 @@ def test_four_hosts_fetch_little_more_than_the_data(nested, larger, tmp_path):
             order = DataOrder(len(data), [12] * 8, 0, sequence=sequence, lanes=lanes)
             shutil.rmtree(tmp_path / str(host) / "samestep-shards" / "parts", ignore_errors=True)
             server.sent.clear()
-            for step, position in itertools.product(range(order.steps_per_epoch), positions_of(host, 4, 8)):
+            for step, position in itertools.product(range(order.steps_per_epoch), (2 * host, 2 * host + 1)):
                 data.__getitems__(order.micro_batch(step, position))
             sent += server.sent
     whole = sum(path.stat().st_size for path in larger.glob("*" if nested else "*.tar"))

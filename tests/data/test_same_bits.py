@@ -8,22 +8,25 @@ from tasks import sampled, sharded
 
 NAMES = [*sampled.CASES, *sharded.CASES]
 ALL_NAMES = [*NAMES, *sharded.STREAMS]
+USUAL = ["warmup", "plain_stream", "split_stream", "stateful_stream", "weighted", "sorted_blocks", "parquet"]
+USUAL += ["mixture_of_packed"]
 
 
 @pytest.fixture(scope="module")
 def resumed(written, tmp_path_factory):
-    return through_three_resumes(sharded, NAMES, written, tmp_path_factory.mktemp("resumed"))
+    return through_three_resumes(sharded, USUAL, written, tmp_path_factory.mktemp("resumed"))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", USUAL)
 def test_the_same_bits_through_three_resumes_on_other_processes_and_workers(name, resumed, written, tmp_path):
     assert_same_bits(result(resumed, name), alone(sharded, name, written, tmp_path))
 
 
 @pytest.mark.slow
-def test_so_do_the_streams_of_webdataset_and_datasets(written, tmp_path):
-    resumed = through_three_resumes(sharded, sharded.STREAMS, written, tmp_path / "resumed")
-    for name in sharded.STREAMS:
+def test_so_do_all_the_others(written, tmp_path):
+    names = [name for name in ALL_NAMES if name not in USUAL]
+    resumed = through_three_resumes(sharded, names, written, tmp_path / "resumed")
+    for name in names:
         assert_same_bits(result(resumed, name), alone(sharded, name, written, tmp_path))
 
 

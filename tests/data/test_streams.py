@@ -14,8 +14,9 @@ from tasks.sampled import ByWorker, Failing, Numbers, Plain, Shifted, Sized, Sta
 
 @pytest.mark.parametrize("kind", [Plain, ByWorker, Stateful])
 def test_a_pass_has_each_sample_once_and_so_has_validation(kind, tmp_path):
-    seen = fit(tmp_path, kind(100), job={"val": kind(64)}, steps=20).samples()
+    seen = fit(tmp_path, kind(100), job={"val": kind(64), "test": kind(33)}, steps=20).samples()
     assert sorted(seen[:100]) == sorted(seen[100:]) == list(range(100))
+    assert Run(tmp_path).summary()["test"]["count"] == 33
     values = Run(tmp_path).summary()["val"]
     assert (values["count"], values["total"]) == (64, sum(range(64)))
 
@@ -56,6 +57,16 @@ def test_a_stream_that_has_changed_is_noticed_on_resuming(tmp_path):
     with pytest.raises(samestep.InputError, match="The stream has changed"):
         fit(tmp_path, Shifted(1), steps=9)
     assert fit(tmp_path, Shifted(0), steps=9).samples() == list(range(50, 90))
+
+
+class Forgetful(Stateful):
+    def load_state_dict(self, state):
+        raise IndexError
+
+
+def test_a_stream_that_cannot_load_its_state_is_read_through(tmp_path):
+    fit(tmp_path, Forgetful(100), stop_at=5, steps=6, lanes=1)
+    assert fit(tmp_path, Forgetful(100), steps=6, lanes=1).samples() == list(range(50, 60))
 
 
 class Unseeded(Plain):

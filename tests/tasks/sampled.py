@@ -138,7 +138,7 @@ def mixture():
 
 CASES = {
     "blocks": lambda: ({"train": Numbers(95)}, {"shuffle": {"block": 5, "window": 2}}),
-    "in_order": lambda: ({"train": Stepped(95)}, {"shuffle": False}),
+    "in_order": lambda: ({"train": Stepped(95)}, {"shuffle": False, "optimizer": {"name": "sgd", "lr": 0.002}}),
     "weights": lambda: ({"train": Numbers(95), "sample_weights": torch.arange(95) % 3}, {}),
     "sorted": lambda: ({"train": Numbers(95), "sort_key": lambda index: index % 7}, {"sort_window": 4}),
     "warmup": lambda: ({"train": Numbers(55)}, {"batch_warmup": {"start": 2, "over": 9}}),

@@ -100,7 +100,10 @@ CASES = {
     "parquet": lambda folder: (both(shards(folder, "parquet", cache_size="4kB")), {}),
     "compressed": lambda folder: ({"train": shards(folder, "tar.gz"), "val": shards(folder, "jsonl.gz")}, {}),
     "weighted": lambda folder: (both(shards(folder, "jsonl"), sample_weights=np.arange(95) % 4), SMALL_BLOCKS),
-    "sorted": lambda folder: (both(shards(folder, "jsonl"), sort_key=lambda index: index % 5), {"sort_window": 3}),
+    "sorted_blocks": lambda folder: (
+        both(shards(folder, "jsonl"), sort_key=lambda index: index % 5),
+        {"sort_window": 3},
+    ),
     "packed": lambda folder: (both(samestep.Packed([*map(tokens, range(95))], 12), collate=by_rows), {}),
     "mixture_of_packed": lambda folder: (both(packed_mixture(folder), collate=by_rows), {}),
 }

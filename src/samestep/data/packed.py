@@ -1,5 +1,6 @@
 """Documents laid end to end and cut into rows of one length. A row's place follows from their lengths alone."""
 
+import functools
 import hashlib
 import logging
 import operator
@@ -88,7 +89,7 @@ class Packed(IndexedData):
         return np.concatenate(world.gather(own))
 
     def _stored_lengths(self, world: "World | None") -> Any:
-        """Kept for each file. A transform has no name, so what it makes of some documents stands for one."""
+        """Kept for each file. A transform is known by its name, and by the lengths that it gives some documents."""
         shards, first = self.documents.shards(), 0
         if self.documents.transform is None and all(type(shard) is TokenShard and not shard.faults for shard in shards):
             return np.concatenate([np.empty(0, np.int32), *(shard.lengths() for shard in shards)], dtype=np.int32)
@@ -102,7 +103,7 @@ class Packed(IndexedData):
         for shard in shards:
             own = range(first, first := first + shard.samples)
             path = shard.index.path.with_name(f"{shard.key}-lengths-{probe}")
-            self._stored.append(Index(path, lambda own=own: ({}, self._measure(own).tobytes())))  # type: ignore[misc]
+            self._stored.append(Index(path, functools.partial(self._as_stored, own)))
         if world is not None:
             make_together(self._stored, world, "Counting the tokens of")
         lengths, first = np.empty(first, np.int32), 0
@@ -113,8 +114,13 @@ class Packed(IndexedData):
             )
         return lengths
 
+    def _as_stored(self, numbers: range) -> tuple[dict[str, Any], bytes]:
+        return {}, self._measure(numbers).tobytes()
+
     def _probe(self) -> str:
-        return f"{zlib.crc32(self._measure(range(min(len(self.documents), _PROBED_DOCUMENTS))).data):08x}"
+        lengths = self._measure(range(min(len(self.documents), _PROBED_DOCUMENTS)))
+        name = getattr(self.documents.transform, "__qualname__", "")
+        return f"{zlib.crc32(name.encode() + lengths.tobytes()):08x}"
 
     def _measure(self, numbers: range) -> Any:
         lengths, failures = np.empty(len(numbers), np.int32), 0

@@ -7,6 +7,7 @@ on by default. Some architectures never do. All of these fail in silence.
 import contextlib
 import logging
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,7 +29,9 @@ class _Called(BaseException):
 
 def keep_documents_apart(job: Job, trial: Trial, *, is_first_start: bool) -> None:
     library = sys.modules.get("transformers.modeling_utils")
-    if library is None or not any(contains(data, Packed) for data in (job.train, *validation_sets(job).values())):
+    tests = job.test.values() if isinstance(job.test, Mapping) else [job.test]
+    sets = (job.train, *validation_sets(job).values(), *tests)
+    if library is None or not any(contains(data, Packed) for data in sets):
         return
     models = [module for module in job.task.modules() if isinstance(module, library.PreTrainedModel)]
     for model in models:
@@ -71,8 +74,9 @@ def _check(model: nn.Module, given: dict[str, Any], trial: Trial) -> None:
             if not _attends_across(model, given):
                 return
     except Exception as error:
-        logger.warning("Cannot try whether %s keeps the documents of a packed row apart: %s", name, error)
-        return
+        if mask is None and not given.get("use_cache"):
+            logger.warning("Cannot try whether %s keeps the documents of a packed row apart: %s", name, error)
+            return
     if mask is not None or given.get("use_cache"):
         fix = "Call it without an attention_mask, and without use_cache=True."
     elif "flash" in str(getattr(model.config, "_attn_implementation", "")):

@@ -185,8 +185,9 @@ class Lane:
         """The chunk at a cursor: by the data set's own state if that finds it again, or else by reading up to it."""
         if cursor.state is not None and has_state(self.dataset):
             self._begin(*cursor[:3])
-            if (chunk := self._read()).cursor.checksum == cursor.checksum or not is_repeatable:
-                return chunk
+            with contextlib.suppress(SourceError):  # `datasets` cannot load some of its own states
+                if (chunk := self._read()).cursor.checksum == cursor.checksum or not is_repeatable:
+                    return chunk
             if self.number == 0:
                 logger.info("The stream's state_dict does not restore all of it; a shuffle buffer is often left out.")
         if cursor.number and self.number == 0:

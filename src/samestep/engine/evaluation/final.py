@@ -13,6 +13,8 @@ from samestep.checkpoint import store
 from samestep.checkpoint.loading import load_matching
 from samestep.checkpoint.reader import CheckpointReader
 from samestep.data.assignment import DataAssignment, Split
+from samestep.data.indexed import prepare
+from samestep.data.streams.validation import as_map_style
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
 from samestep.engine.flags import StepFlags
 from samestep.parallel.shards import is_sharded
@@ -32,7 +34,11 @@ def score_test_set(
     most_batches: int | None = None,
 ) -> Evaluation | None:
     """A collective, which gives None if it is stopped. Without `best`, it takes the weights that validation would."""
-    tested = Job(task, val=data)
+    sets = {name: as_map_style(own) for name, own in validation_sets(Job(task, val=data)).items()}
+    with world.watchdog.excusing("indexing the data"):
+        for own in sets.values():
+            prepare(own, world)
+    tested = Job(task, val=sets)
     source = replace(
         evaluator.source,
         datasets=validation_sets(tested),
