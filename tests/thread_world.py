@@ -54,6 +54,9 @@ class ThreadWorld(World):
         torch.cat([rows.tensor_split(self.size)[self.rank] for rows in self.gather(outgoing)], out=incoming)
         return lambda: None
 
+    def subgroup(self, size):
+        return None
+
     def all_gather_later(self, rows, own_row):
         self.all_gather(rows, own_row)
         return lambda: None

@@ -42,11 +42,16 @@ def test_any_count_and_mode_starts_alike_and_resumes_a_checkpoint_in_parts(new_r
     assert json.loads(said[said.index("{") :])["loss"] == run.metrics("val")[-1]["loss"]
 
 
-def test_a_frozen_base_is_filled_again_and_checked(new_run, unbroken):
+def test_a_frozen_base_is_filled_again_and_checked(new_run, unbroken, tmp_path):
     settings = {"options": {"frozen": 1}, "checkpoint": {"weights": "trainable"}}
     run = new_run(STACK, sharding="full", **settings).train("--stop-at", 2, nproc=2, status=75)
     run.start("seed=1", "--accept-changes").expect_error(2, "another one", "blocks.0.")
     assert_same_bits(run.train(nproc=2), unbroken(STACK, **settings))
+
+    Command(["predict", run.out, "--weights", "ema", "--out", tmp_path / "answers.json"], tmp_path).expect(0)
+    answers = torch.tensor([line["prediction"] for line in json.loads((tmp_path / "answers.json").read_text())])
+    loss = (answers - torch.stack(on_meta.points(8))).square().mean()
+    assert loss.item() == pytest.approx(run.metrics("val")[-1]["loss"], rel=1e-4)
 
 
 def start(job, out=None, **settings):

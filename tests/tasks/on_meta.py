@@ -28,8 +28,11 @@ class Stack(samestep.Task):
         self.first, self.blocks = nn.Linear(3, width), nn.Sequential(*(Block(width) for _ in range(depth)))
         self.gain = nn.Parameter(torch.tensor(0.5))
 
+    def predict(self, batch):
+        return self.blocks(self.first(batch))[:, :3] * self.gain
+
     def loss(self, batch):
-        return (self.blocks(self.first(batch))[:, :3] * self.gain - batch).square().mean()
+        return (self.predict(batch) - batch).square().mean()
 
 
 def fill(module):

@@ -20,7 +20,7 @@ from samestep.optim.ema import copy_for_average
 from samestep.optim.shared_weights import frozen_in_both
 from samestep.runs import hugging_face
 from samestep.runs.saved_run import SavedRun
-from samestep.runs.whole_weights import initialize, whole_weights
+from samestep.runs.whole_weights import filling, initialize, whole_weights
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
 from samestep.task import Job, Task, context_of, is_stream, validation_sets
 
@@ -38,7 +38,8 @@ class OwnTask:
         averaged = whole_weights(average.file, self._run, self._build) if average else None
         job = job or self._build()
         self._run.note_other_metadata(job.metadata)
-        load_exactly(job.task, model.weights, resizes=True)
+        with filling(job, self._run):
+            load_exactly(job.task, model.weights, resizes=True)
         job.task.step = self._step
         context_of(job.task).total_steps = self._run.summary.get("total_steps", self._step)
         job.task.to(model.device).eval()
@@ -72,7 +73,8 @@ class OwnTask:
         if beside := [key for key, p in job.task.named_parameters() if p.requires_grad and p not in own]:
             logger.warning("The folder holds '%s', and so not %s.", name, abridge(beside, 3))
         if hugging_face.has_adapter(network) and not merge:
-            initialize(job, self._run)
+            with filling(job, self._run):
+                initialize(job, self._run)
             changed = hugging_face.changed_keys(job.task.state_dict(), model.weights)
             self._restore(model, job)
             hugging_face.save_adapter(network, {k.removeprefix(start) for k in changed if k.startswith(start)}, folder)
