@@ -133,6 +133,9 @@ def test_the_same_bits_on_three_processes_across_a_resume_and_in_the_test(tmp_pa
     assert whole.summary()["best"]["monitor"] == {"labels": "map", "number": "r2"}[target]
     for name in ("data", "batch", "val", "test"):
         assert len({(run.out / "review" / f"{name}.json").read_bytes() for run in (whole, broken)}) == 1
+    Command(["report", whole.out], tmp_path).expect(0)
+    page = (whole.out / "report.html").read_text()
+    assert page.count({"labels": "Wrongly given", "number": "<figcaption>age"}[target]) >= 2  # validation and test
 
 
 def test_a_finished_run_is_tested_once_and_eval_writes_each_result(tmp_path, tables):

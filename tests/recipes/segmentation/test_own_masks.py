@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import samestep
-from harness import Command, Run, assert_same_bits
+from harness import Command, Run, assert_same_bits, real_data
 from samestep.recipes.segmentation.pyramid import Pyramid
 from samestep.recipes.segmentation.recipe import build
 from samestep.recipes.segmentation.tiles import in_tiles
@@ -139,3 +139,20 @@ def test_tiles_give_the_whole_images_result(size, side):
 
     image, seen = torch.randint(256, (3, *size), dtype=torch.uint8), []
     assert torch.equal(in_tiles(classify, image, side, 1), classify(image)) and max(seen[:-1]) < seen[-1]
+
+
+@pytest.mark.slow
+def test_real_streets_give_the_same_bits_as_colours(tmp_path):
+    streets, colours = real_data("streets"), np.random.default_rng(0).integers(0, 256, (12, 3), np.uint8)
+    for split in ("train", "val"):
+        (tmp_path / f"{split}annot").mkdir()
+        (tmp_path / split).symlink_to(streets / split)
+        for file in (streets / f"{split}annot").iterdir():
+            painted = Image.fromarray(colours[np.array(Image.open(file))])
+            painted.save(tmp_path / f"{split}annot" / file.name, compress_level=1)
+    names = ["sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist", "void"]
+    palette = {name: f"#{colour.tobytes().hex()}" for name, colour in zip(names, colours, strict=True)}
+    settings = ["steps=8", "options.eval_scales=[0.2]", "options.eval_flip=false", "options.pretrained=false"]
+    numbers = Run(tmp_path / "numbers", "segmentation/pretrained").train(*settings, f"options.data={streets}")
+    settings += [f"options.data={tmp_path}", f"options.palette={palette}"]
+    assert_same_bits(Run(tmp_path / "colours", "segmentation/pretrained").train(*settings), numbers)
