@@ -5,7 +5,7 @@ import hashlib
 import logging
 import operator
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from samestep.parallel.world import World
 
 logger = logging.getLogger(__name__)
+
+Lengths = Callable[[], Any]
+"""Reads the lengths of some neighbouring documents."""
 
 IGNORED = -100
 _FEWEST_ROWS = 128
@@ -66,13 +69,16 @@ class Packed(IndexedData):
     def prepare(self, world: "World | None") -> None:
         """The documents are cut into stretches that no row crosses, so that a row never needs another's blocks."""
         indexed.prepare(self.documents, world)
-        lengths = self._stored_lengths(world) if isinstance(self.documents, Shards) else self._shared_lengths(world)
-        self._faulty = int(faulty[0]) if len(faulty := np.flatnonzero(lengths == _UNREADABLE)) else None
-        self._checksum = f"{zlib.crc32(lengths.data):08x}"
-        # One token stands in for a document that cannot be read, so that its row fails as any bad sample does.
-        starts = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(np.abs(lengths, out=lengths), out=starts[1:])
-        self._starts = self._mapped(starts)
+        parts = self._stored_lengths(world) if isinstance(self.documents, Shards) else self._shared_lengths(world)
+        digest, first = hashlib.sha256(), 0
+        self._faulty: int | None = None
+        for lengths in (part() for part in parts):  # one file's at a time
+            digest.update(lengths.data)
+            if self._faulty is None and len(faulty := np.flatnonzero(lengths == _UNREADABLE)):
+                self._faulty = first + int(faulty[0])
+            first += len(lengths)
+        self._checksum = digest.hexdigest()[:32]
+        self._starts = starts = self._first_tokens(parts)
         self.tokens, least = int(starts[-1]), _FEWEST_ROWS * self.length
         self._source = self.documents.blocks(None) if isinstance(self.documents, IndexedData) else None
         cuts = [0]
@@ -81,18 +87,18 @@ class Packed(IndexedData):
         self._cuts = np.array([*cuts, self.tokens])
         self._rows = np.append(0, np.cumsum(-(-np.diff(self._cuts) // self.length)))
 
-    def _shared_lengths(self, world: "World | None") -> Any:
+    def _shared_lengths(self, world: "World | None") -> list[Lengths]:
         if world is None:
-            return self._measure(range(len(self.documents)))
+            return [self._measure(range(len(self.documents))).view]
         with world.together():
             own = self._measure(tree.share(len(self.documents), world.rank, world.size))
-        return np.concatenate(world.gather(own))
+        return [part.view for part in world.gather(own)]
 
-    def _stored_lengths(self, world: "World | None") -> Any:
+    def _stored_lengths(self, world: "World | None") -> list[Lengths]:
         """Kept for each file. A transform is known by its name, and by the lengths that it gives some documents."""
         shards, first = self.documents.shards(), 0
         if self.documents.transform is None and all(type(shard) is TokenShard and not shard.faults for shard in shards):
-            return np.concatenate([np.empty(0, np.int32), *(shard.lengths() for shard in shards)], dtype=np.int32)
+            return [shard.lengths for shard in shards]  # type: ignore[attr-defined]
         probe, self._stored = "", []
         if world is None:
             probe = self._probe()
@@ -106,13 +112,9 @@ class Packed(IndexedData):
             self._stored.append(Index(path, functools.partial(self._as_stored, own)))
         if world is not None:
             make_together(self._stored, world, "Counting the tokens of")
-        lengths, first = np.empty(first, np.int32), 0
-        for shard, index in zip(shards, self._stored, strict=True):
+        for index in self._stored:
             index.header()
-            lengths[first : (first := first + shard.samples)] = np.frombuffer(
-                index.body(0, 4 * shard.samples), np.int32
-            )
-        return lengths
+        return [functools.partial(_read, index, own.samples) for own, index in zip(shards, self._stored, strict=True)]
 
     def _as_stored(self, numbers: range) -> tuple[dict[str, Any], bytes]:
         return {}, self._measure(numbers).tobytes()
@@ -138,13 +140,13 @@ class Packed(IndexedData):
                     ) from None
         return lengths
 
-    def _mapped(self, starts: Ints) -> Ints:
-        """From a file, so that a host's processes hold it once."""
-        if not isinstance(self.documents, Shards) or not self.documents.shards():
-            return starts
-        path = self.documents.shards()[0].index.path.with_name(f"starts-{hashlib.sha256(starts.data).hexdigest()[:32]}")
-        Index(path, lambda: ({}, starts.data)).header()
-        return np.memmap(path, np.int64, "r", shape=starts.shape).view(np.ndarray)
+    def _first_tokens(self, parts: list[Lengths]) -> Ints:
+        """Of each document, and then the end. For shards they are mapped from a file, so a host holds them once."""
+        if not isinstance(self.documents, Shards) or not parts:
+            return np.concatenate(list(_running_totals(parts)))
+        path = self.documents.shards()[0].index.path.with_name(f"starts-{self._checksum}")
+        Index(path, lambda: ({}, (totals.tobytes() for totals in _running_totals(parts)))).header()
+        return np.memmap(path, np.int64, "r", shape=len(self.documents) + 1).view(np.ndarray)
 
     def _name(self, number: int) -> str:
         return file_of(self.documents, number) or f"document {number}"
@@ -242,6 +244,18 @@ class Packed(IndexedData):
             return None
         stretch = self._cuts.searchsorted(token := self._starts[self._faulty], "right") - 1
         return int(self._rows[stretch] + (token - self._cuts[stretch]) // self.length)
+
+
+def _read(index: Index, documents: int) -> Any:
+    return np.frombuffer(index.body(0, 4 * documents), np.int32)
+
+
+def _running_totals(parts: list[Lengths]) -> Iterator[Ints]:
+    """One token stands in for a document that cannot be read, so that its row fails as any bad sample does."""
+    yield (totals := np.zeros(1, np.int64))
+    for lengths in (part() for part in parts):
+        if len(lengths):
+            yield (totals := totals[-1] + np.cumsum(np.abs(lengths), dtype=np.int64))
 
 
 def _numbers(values: Any) -> Any:

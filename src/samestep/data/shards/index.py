@@ -3,12 +3,13 @@
 An index file holds a body, which is read in parts when it is needed, then a JSON header, then that header's length.
 """
 
+import itertools
 import json
 import logging
 import os
 import uuid
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +25,7 @@ _FILES_IN_A_MESSAGE = 32
 
 class Index(NamedTuple):
     path: Path
-    make: Callable[[], tuple[dict[str, Any], bytes | memoryview]]
+    make: Callable[[], tuple[dict[str, Any], bytes | Iterable[bytes]]]
     """Returns the header and the body."""
 
     def header(self) -> dict[str, Any]:
@@ -40,7 +41,8 @@ class Index(NamedTuple):
             pass
         header, body = self.make()
         text = json.dumps(header).encode()
-        self.write(body, text, len(text).to_bytes(8), zlib.crc32(text).to_bytes(4))
+        end = text + len(text).to_bytes(8) + zlib.crc32(text).to_bytes(4)
+        self.write(itertools.chain([body] if isinstance(body, bytes) else body, [end]))
         return json.loads(text)
 
     def body(self, start: int, stop: int) -> bytes:
@@ -49,7 +51,7 @@ class Index(NamedTuple):
         with self.path.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), stop - start, start)
 
-    def write(self, *parts: bytes | memoryview) -> None:
+    def write(self, parts: Iterable[bytes]) -> None:
         partial = self.path.with_name(f".{uuid.uuid4().hex}.partial")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,5 +110,5 @@ def make_together(indexes: list[Index], world: "World", doing: str) -> None:
             message = world.broadcast(message, sender)
             with world.defer_errors():
                 for name in (name for name in message if world.rank in lacking[name]):
-                    by_name[name].write(message[name])
+                    by_name[name].write([message[name]])
     world.raise_failures()

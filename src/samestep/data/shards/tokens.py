@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
-from samestep.data.permutation import Ints
 from samestep.data.shards.shard import Found, RangeReader, Shard
 from samestep.errors import InputError
 
@@ -64,9 +64,9 @@ class TokenShard(Shard):
     def _sample(self, number: int) -> dict[str, Any]:
         return {"input_ids": np.frombuffer(self._bytes(number), self._details["dtype"]).astype(np.int64)}
 
-    def lengths(self) -> Ints:
+    def lengths(self) -> NDArray[np.int32]:
         """Each sample's tokens, without reading them. For a file without faults."""
         if (length := self._options.length) is not None:
-            return np.full(self.samples, length)
+            return np.full(self.samples, length, np.int32)
         edges = np.frombuffer(self.index.body(0, 8 * (self.samples + 1)), np.int64)
-        return np.diff(edges) // np.dtype(self._details["dtype"]).itemsize
+        return (np.diff(edges) // np.dtype(self._details["dtype"]).itemsize).astype(np.int32)
