@@ -150,7 +150,7 @@ def test_real_streets_give_the_same_bits_as_colours(tmp_path):
         for file in (streets / f"{split}annot").iterdir():
             painted = Image.fromarray(colours[np.array(Image.open(file))])
             painted.save(tmp_path / f"{split}annot" / file.name, compress_level=1)
-    names = ["sky", "building", "pole", "road", "pavement", "tree", "sign", "fence", "car", "pedestrian", "bicyclist", "void"]
+    names = [*build(streets, classes="camvid", size=2).metadata["classes"], "void"]
     palette = {name: f"#{colour.tobytes().hex()}" for name, colour in zip(names, colours, strict=True)}
     settings = ["steps=8", "options.eval_scales=[0.2]", "options.eval_flip=false", "options.pretrained=false"]
     numbers = Run(tmp_path / "numbers", "segmentation/pretrained").train(*settings, f"options.data={streets}")
