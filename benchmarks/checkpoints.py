@@ -1,7 +1,11 @@
-"""What a save costs a run, beside torch.save; and what a resume costs far into a huge data set."""
+"""What a save costs a run, beside torch.save, and with many checkpoints kept; and a resume, far into a huge data set.
+
+Usage: checkpoints.py [saving] [keeping] [resuming]
+"""
 
 import os
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -73,6 +77,23 @@ def saving(folder: Path) -> None:
     print_table([f"Saving {size:.0f} MB", "Training is held up (s)", "Ratio", "More memory (MB)"], rows)
 
 
+def keeping(folder: Path) -> None:
+    """Whole runs of a tiny network that save at every step, and prune nothing."""
+
+    def fit(count: int, settings: dict[str, int], name: str) -> float:
+        config = {"steps": count, "batch_size": 2, "threads": 1, "workers": 0, "checkpoint": {"every": 1, **settings}}
+        seconds = timed(samestep.Trainer(samestep.Job(Wide(4, 1), Endless(100, 4)), config, out=folder / name).fit)
+        assert len(list((folder / name / "checkpoints").iterdir())) == count
+        return seconds
+
+    fit(10, {"keep": 10}, "warm-up")
+    rows = []
+    for key, value in (("keep", 10**6), ("keep_every", 1)):
+        rounds = [[fit(count, {key: value}, f"{key}-{count}-{n}") for count in (100, 1000)] for n in range(5)]
+        rows.append([key, *map(spread, zip(*rounds, strict=True)), spread([many / few for few, many in rounds], 1)])
+    print_table(["Kept by", "100 checkpoints (s)", "1,000 checkpoints (s)", "Ratio"], rows)
+
+
 def trainer_at(step: int, length: int, folder: Path) -> samestep.Trainer:
     """A real run of ten steps, whose checkpoint and log are then moved on to `step`."""
 
@@ -85,7 +106,7 @@ def trainer_at(step: int, length: int, folder: Path) -> samestep.Trainer:
     parts = {path.name: tensor_file.read_file(path).decode() for path in checkpoints.path(10).glob("*.safetensors")}
     parts[store.STATE]["progress"].update(step=step, logged_step=step)
     checkpoints.save(
-        step, {name: tensor_file.file_chunks(encoding.encode(p)) for name, p in parts.items()}, spared=False
+        step, {name: tensor_file.file_chunks(encoding.encode(p)) for name, p in parts.items()}, keep_forever=False
     )
     line = (folder / "metrics.jsonl").read_text()
     (folder / "metrics.jsonl").write_text("".join(line.replace(": 10,", f": {n},", 1) for n in range(10, step + 1, 10)))
@@ -122,5 +143,6 @@ if __name__ == "__main__":
     quiet()
     warn_of_null_gpu()
     with tempfile.TemporaryDirectory() as scratch:
-        saving(Path(scratch))
-        resuming(Path(scratch))
+        for measure in (saving, keeping, resuming):
+            if measure.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                measure(Path(scratch))
