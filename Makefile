@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: bench demo docs test test-cluster test-gpu test-install test-null-gpu test-release test-slow lint
+.PHONY: bench demo docs test test-cluster test-gpu test-install test-null-gpu test-release test-slow test-versions lint
 
 demo: $(VENV)/.demo
 	rm -rf runs/demo
@@ -27,8 +27,15 @@ test-cluster: $(VENV)/.dev
 	bash tests/install_programs.sh $(abspath $(VENV))
 	$(PYTEST) -m cluster --numprocesses 2
 
+# As root on Debian, it installs what the run on NFS needs.
 test-slow: $(VENV)/.dev
+	if [ "$$(id -u)" = 0 ] && command -v apt-get; then bash tests/install_programs.sh $(abspath $(VENV)) nfs; fi
 	$(PYTEST) -m slow
+
+# On the lowest versions that pyproject.toml allows, and on the newest Python. Needs micromamba, and 15 GB.
+test-versions:
+	bash tests/versions/run.sh lowest $(abspath $(VENV))/lowest
+	bash tests/versions/run.sh newest $(abspath $(VENV))/newest
 
 test-install: $(VENV)/.dev
 	$(PYTEST) -m install

@@ -79,6 +79,7 @@ def narrow_layers_are_tuned(monkeypatch):
     monkeypatch.setitem(convolutions._LIMITS, torch.backends.cpu.get_cpu_capability(), limits)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")  # forward-mode AD calls it
 def test_faster_convolutions_take_other_kinds_of_derivative(narrow_layers_are_tuned):
     layer, x = nn.Conv2d(3, 3, 3, padding=1).to(memory_format=torch.channels_last), torch.randn(1, 3, 4, 4)
 

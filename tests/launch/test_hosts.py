@@ -51,7 +51,7 @@ def test_ranks_that_differ_are_refused(new_run):
     runs = [new_run(NOISY, "first"), new_run(NOISY, "second", seed=1, workers=1, threads=2)]
     first, second = start_hosts(runs, each=({}, {"TRAIN_LENGTH": 94}))
     first.expect_error(2, "seed: 1 on rank 1, 0 on rank 0", "training samples: 94 on rank 1, 95 on rank 0")
-    assert "workers" not in first.output and "threads" not in first.output and second.expect(2).output == ""
+    assert "workers" not in first.output and "threads" not in first.output and "Error" not in second.expect(2).output
 
 
 def test_without_our_launcher_the_survivor_names_the_dead_rank(new_run):

@@ -78,9 +78,10 @@ def test_tensorboard_has_each_step_once(resumed):
 
 def test_mlflow_has_one_run_and_each_step_once(resumed, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{resumed.out}/mlflow.db")
     from mlflow import MlflowClient
 
-    client = MlflowClient(f"sqlite:///{resumed.out}/mlflow.db")
+    client = MlflowClient()
     (run,) = client.search_runs([client.get_experiment_by_name("samestep").experiment_id])
     assert (run.info.status, run.info.run_name, run.data.params["optimizer.lr"]) == ("FINISHED", "run", "0.01")
     for split in ("train", "val"):

@@ -1,10 +1,14 @@
 """Every kind of evaluation result, over data whose right answers a test can work out."""
 
+import warnings
+
 import torch
 import torchmetrics
 from torchmetrics import classification
 
 import samestep
+
+warnings.filterwarnings("ignore", "No positive samples")  # a batch need not hold every class
 
 
 def data(length):
