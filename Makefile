@@ -52,6 +52,7 @@ bench: $(VENV)/.bench
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m samestep.config.reference docs/settings.md
+	$(BIN)/python -m samestep.cli.python_reference docs/python.md
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

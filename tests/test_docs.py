@@ -8,6 +8,7 @@ import typer.main
 
 import samestep
 from harness import ROOT, Command
+from samestep.cli import python_reference
 from samestep.cli.main import app
 from samestep.config.reference import dotted_keys, with_tables
 
@@ -56,11 +57,16 @@ def test_the_settings_reference_is_current_and_whole():
     assert [key for key in dotted_keys() if f"| `{key}` |" not in page] == []
 
 
-def test_all_that_is_public_is_in_the_manual():
+def test_the_python_reference_is_current_and_whole():
+    page = (ROOT / "docs" / "python.md").read_text()
+    assert page == python_reference.page(), "run `make docs`"
     members = [name for name in vars(samestep.Task) if not name.startswith("_")]
-    assert [name for name in samestep.__all__ if f"samestep.{name}" not in MANUAL] == []
-    tasks = (ROOT / "docs" / "tasks.md").read_text()
-    assert [name for name in [*members, *samestep.Job.__dataclass_fields__] if name not in tasks] == []
+    fields = samestep.Job.__dataclass_fields__.keys() - {"import_state", "monitor_in_place_of"}  # the recipes' own
+    names = [*(f"samestep.{name}" for name in samestep.__all__), *members, *fields]
+    assert [name for name in names if name not in page] == []
+
+
+def test_every_command_and_flag_is_in_the_manual():
     for name, command in typer.main.get_command(app).commands.items():
         flags = [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
         assert [word for word in (f"samestep {name}", *flags) if word not in MANUAL] == []

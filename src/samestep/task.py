@@ -63,8 +63,9 @@ class Phase:
     before: int | None = None
     every: int = 1
     optimizer: Callable[[nn.Module], Any] | None = None
+    """As a `Job`'s, for this phase alone."""
     schedule: Callable[[int, int], float] | None = None
-    """These two are as a `Job`'s, for this phase alone."""
+    """The same."""
     encode: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
@@ -239,7 +240,7 @@ class Task(nn.Module):
         return [Phase("main", self, self.loss)]
 
     def before_step(self) -> None:
-        """Called on every process before each step."""
+        """Called on every process before each step. It may freeze layers and change modes; both are saved."""
 
     def after_update(self, phase: str, sums: dict[str, Tensor], gather: dict[str, Any]) -> None:
         """Called on every process after a phase's update, with what its micro-batches returned, combined."""
@@ -286,11 +287,12 @@ class Task(nn.Module):
         return torch.from_numpy(np.load(path, allow_pickle=False))
 
     def log_image(self, name: str, images: Tensor) -> None:
-        """Save an image (H×W or C×H×W) or a grid of them (N×C×H×W): uint8, or floats in [0, 1]."""
+        """Save an image (H×W or C×H×W) or a grid of up to 64 (N×C×H×W): uint8, or floats in [0, 1]."""
         if (sink := context_of(self).media_sink) is not None:
             sink("image", name, images)
 
     def log_histogram(self, name: str, values: Tensor) -> None:
+        """Add a line to `histograms.jsonl`."""
         if (sink := context_of(self).media_sink) is not None:
             sink("histogram", name, values)
 
@@ -326,7 +328,10 @@ class ImportedState:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A task with its data sets, of which `val` may be a dict of several."""
+    """A task with its data sets. Without `train` it is only evaluated. A dict as `val` is logged as `NAME/result`.
+
+    `collate` is by default PyTorch's, which here also takes dataclasses, `None`, and objects with a method `to`.
+    """
 
     task: Task
     train: Any = None
@@ -334,7 +339,7 @@ class Job:
     collate: Callable[[list[Any]], Any] | None = None
     _: KW_ONLY
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    """Plain values, such as class names, written into the header of every model file."""
+    """Plain values, such as class names, for the header of every model file. A resume checks them."""
     observer: Callable[[dict[str, Any]], None] | None = None
     """Told of the run's start, each line of `metrics.jsonl`, each evaluation's start, and the end, on rank 0."""
     initialize: Callable[[], object] | None = None
@@ -342,7 +347,7 @@ class Job:
     adapt_weights: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
     """Renames the keys of the state dict that `init_from` has read, if they are those of another program."""
     sort_key: Callable[[int], Any] | None = None
-    """From a training sample's index to, say, its length. Each batch is sorted by it before it is cut up."""
+    """From a training sample's index alone to, say, its length. Each batch is sorted by it before it is cut up."""
     sample_weights: Any = None
     """A number for each training sample. Samples are then drawn with replacement, in proportion to it."""
     unit: str | None = None
