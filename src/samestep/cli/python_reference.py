@@ -12,7 +12,9 @@ from pathlib import Path
 
 import samestep
 
-_HEAD = "# Python reference\n\n`make docs` generates this page from the docstrings. The release is `samestep.__version__`."
+_HEAD = (
+    "# Python reference\n\n`make docs` generates this from the docstrings. `samestep.__version__` is the release."
+)
 _SECTIONS = {
     "Tasks": ("Task", "Phase", "Job", "Mean", "Sum", "Collect"),
     "Training": ("Trainer", "load_weights"),

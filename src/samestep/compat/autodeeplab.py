@@ -1,4 +1,4 @@
-"""The two retraining scripts of NoamRosenberg/autodeeplab. docs/compat/autodeeplab.md has the table."""
+"""The two retraining scripts of NoamRosenberg/autodeeplab. docs/compat/autodeeplab.md has the differences."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The SageMaker example that fine-tunes a torchvision classifier. docs/compat/sagemaker.md has the table."""
+"""The SageMaker example that fine-tunes a torchvision classifier. See docs/compat/sagemaker.md."""
 
 import json
 import os
