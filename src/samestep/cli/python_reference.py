@@ -12,9 +12,7 @@ from pathlib import Path
 
 import samestep
 
-_HEAD = (
-    "# Python reference\n\n`make docs` generates this from the docstrings. `samestep.__version__` is the release."
-)
+_HEAD = "# Python reference\n\n`make docs` generates this from the docstrings. `samestep.__version__` is the release."
 _SECTIONS = {
     "Tasks": ("Task", "Phase", "Job", "Mean", "Sum", "Collect"),
     "Training": ("Trainer", "load_weights"),

@@ -42,7 +42,8 @@ def page():
     for kind, parts in registry.catalog().items():
         columns = ["Type", "What it is", "Keys", *([] if kind in ("datasets", "predictors") else ["Reads"])]
         text += f"\n## {TITLES.get(kind, kind.capitalize())}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}\n"
-        text += "".join(f"{row(kind, name)}\n" for name in parts)
+        for line in (row(kind, name) for name in parts):
+            text += f"{line.partition(' | ')[0]} | As above. | | |\n" if line in text else f"{line}\n"
     return text
 
 
