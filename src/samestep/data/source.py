@@ -80,7 +80,7 @@ class BatchSource:
         self.num_samples = num_samples
         """On all hosts together."""
         self._options, self._world = options, world
-        self._copier = None if world.is_cpu else Copier(world.device)
+        self._copier = Copier(world.device) if world.device.type == "cuda" else None
         self.positions = options.shares(num_micro_batches, world).of(world.rank)
         """This process's micro-batches in every step."""
         padding = -(-num_micro_batches // world.size) - len(self.positions) if options.pads else 0
