@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import samestep
 from harness import Run
 from samestep import InputError, RunError, Shards
-from samestep.data.shards import shard
+from samestep.data.shards import parquet, shard
 from tasks.sampled import fit
 from tasks.sharded import by_number, shards, tokens, write_tar
 from thread_world import on_ranks
@@ -208,6 +208,18 @@ def test_each_file_is_indexed_once_by_one_of_all_processes(written, tmp_path, mo
 
     assert len(set(on_ranks(4, prepare, hosts=2))) == 1 and len(made) == len(set(made)) == 4
     assert len(set(on_ranks(6, prepare, hosts=3))) == 1 and len(made) == 4
+
+
+@pytest.mark.parametrize("room", [1, 10**6])
+def test_row_groups_are_held_until_they_are_read_and_the_rest_go_to_the_disk(room, written, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_MOST_HELD_BYTES", room)
+    monkeypatch.setattr(parquet, "_held", {})
+    data, order = (
+        shards(written, "parquet", None, cache_dir=tmp_path),
+        np.random.default_rng(0).permutation(95).tolist(),
+    )
+    assert [data[index]["number"] for index in order] == order and not parquet._held
+    assert any(tmp_path.glob("*/parts/*")) == (room == 1)
 
 
 def test_a_cache_that_is_cleared_or_cut_short_is_made_again(written, tmp_path):

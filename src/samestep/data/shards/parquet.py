@@ -1,4 +1,7 @@
-"""Parquet files. A row group is decoded once for a whole host, into an Arrow file in the cache that is then mapped."""
+"""Parquet files. A row group is decoded once for a whole host, into an Arrow file in the cache that is then mapped.
+
+A process without workers has nobody to share a local file's row groups with, and holds some in memory instead.
+"""
 
 import bisect
 import collections
@@ -6,10 +9,12 @@ import functools
 import os
 import time
 import zlib
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from samestep.data.permutation import Ints
 from samestep.data.shards.index import Index
@@ -19,6 +24,29 @@ from samestep.errors import InputError, SampleError, suggest
 _MOST_MAPPED = 2048
 _mapped = collections.OrderedDict[str, tuple[dict[str, Any], int]]()
 """By its file in the cache, a row group's columns and the second of their last use. The oldest comes first."""
+_MOST_HELD_BYTES, _MOST_IDLE_SECONDS = 512 << 20, 60
+
+
+@dataclass
+class _Held:
+    columns: dict[str, Any]
+    size: int
+    rows_left: int
+    last_used: int
+
+
+_held: dict[str, _Held] = {}
+
+
+def _has_room(second: int) -> bool:
+    for path in [path for path, held in _held.items() if second - held.last_used > _MOST_IDLE_SECONDS]:
+        del _held[path]
+    return sum(held.size for held in _held.values()) < _MOST_HELD_BYTES
+
+
+def _columns(table: Any) -> dict[str, Any]:
+    columns = (column.chunk(0) if column.num_chunks == 1 else column for column in table.columns)
+    return dict(zip(table.column_names, columns, strict=True))
 
 
 def _arrow() -> Any:
@@ -83,6 +111,11 @@ class ParquetShard(Shard):
         return Part(f"{self._prefix}-{group}", functools.partial(self._decode, group))
 
     def _decode(self, group: int, target: BinaryIO) -> None:
+        table = self._table(group)
+        with _arrow().ipc.new_stream(target, table.schema) as writer:
+            writer.write_table(table)
+
+    def _table(self, group: int) -> Any:
         arrow, columns = _arrow(), self._options.columns
         # On this thread alone: pyarrow's own do not survive the fork of a loader worker.
         try:
@@ -91,24 +124,35 @@ class ParquetShard(Shard):
                 metadata=_metadata(self.index, self._details["footer"]),
                 pre_buffer=False,
             )
-            table = source.read_row_group(group, columns and list(columns), use_threads=False)
+            return source.read_row_group(group, columns and list(columns), use_threads=False)
         except MemoryError:
             raise
         except (arrow.ArrowException, OSError) as error:
             raise SampleError(f"{self.file.url}, row group {group}", f"it is damaged: {error}".strip()) from None
-        with arrow.ipc.new_stream(target, table.schema) as writer:
-            writer.write_table(table)
 
     def _sample(self, number: int) -> dict[str, Any]:
         group = bisect.bisect_right(self._groups, number) - 1
         path, second = f"{self._path}-{group}", int(time.monotonic())
+        row, held = number - self._groups[group], _held.get(path)
+        if (
+            held is None
+            and path not in _mapped
+            and not (self.file.is_remote or get_worker_info())
+            and _has_room(second)
+        ):
+            table = self._table(group)
+            held = _held[path] = _Held(_columns(table), table.nbytes, len(table), second)
+        if held is not None:
+            held.rows_left, held.last_used = held.rows_left - 1, second
+            if held.rows_left == 0:
+                del _held[path]
+            return {name: column[row].as_py() for name, column in held.columns.items()}
         columns, last_used = _mapped.get(path, (None, None))
         if columns is None or last_used != second:  # the cache need not hear of every row
             _mapped.pop(path, None)
             part = self.part(number)
             columns = columns if columns is not None and self._cache.touch(part.name) else self._map(part)
             _mapped[path] = columns, second
-        row = number - self._groups[group]
         return {name: column[row].as_py() for name, column in columns.items()}
 
     def _map(self, part: Part) -> dict[str, Any]:
@@ -122,5 +166,4 @@ class ParquetShard(Shard):
                 table = arrow.ipc.open_stream(file.read_buffer()).read_all()
         finally:
             os.close(descriptor)
-        columns = (column.chunk(0) if column.num_chunks == 1 else column for column in table.columns)
-        return dict(zip(table.column_names, columns, strict=True))
+        return _columns(table)
