@@ -251,5 +251,7 @@ def _is_marked(values: Tensor) -> bool:
         return False
     is_float = values.is_floating_point() or values.is_complex()
     numbers = _bytes(values).view(_INTEGERS[min(values.element_size(), 8)])
-    marked = numbers == int.from_bytes([_FLOAT_MARK if is_float else _OTHER_MARK] * numbers.element_size(), signed=True)
-    return bool(marked.any() if is_float or values.element_size() > 2 else marked.all())
+    mark = int.from_bytes([_FLOAT_MARK if is_float else _OTHER_MARK] * numbers.element_size(), signed=True)
+    if is_float or values.element_size() > 2:
+        return any(bool((some == mark).any()) for some in numbers.split(1 << 20))
+    return bool((numbers == mark).all())  # a narrow integer may well have that value

@@ -83,6 +83,8 @@ class Shards:
             unit.set_custom_reduce_scatter(_Collective(self, name, "reduce", reduce))
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            if self._world.is_cpu:  # nothing overlaps there, so to gather ahead only takes memory
+                unit.set_modules_to_backward_prefetch([unit])
             self._units.append(unit)
         setattr(root, _CALL, lambda function, *arguments: function(*arguments))
         fsdp.register_fsdp_forward_method(root, _CALL)

@@ -28,6 +28,7 @@ _NO_TIMEOUT = datetime.timedelta(days=20)
 NO_RESTART = "no-restart"
 _JOINING_SECONDS = 600
 _BROADCAST_BYTES = 64 << 20
+_FEWEST_BYTES_TO_BROADCAST = 1 << 20
 _TOLD_ELSEWHERE, _EVERYWHERE = "_samestep_told_elsewhere", "_samestep_raised_everywhere"
 # Older releases have the second name.
 _ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -183,8 +184,10 @@ class World:
         return self._later(dist.all_reduce, _as_real(tensor), group=group)
 
     def reduce_scatter(self, own_part: Tensor, whole: Tensor, group: Any) -> None:
-        if self.is_cpu:  # gloo's form for one tensor reduces all of it on every process
-            self.collective(dist.reduce_scatter, own_part, list(whole.view(group.size(), -1)), group=group)
+        """It may write to `whole`."""
+        if self.is_cpu:  # gloo's own does the same, on a copy
+            self.all_reduce(whole, group)
+            own_part.copy_(whole.view(group.size(), -1)[group.rank()])
         else:
             self.collective(_REDUCE_SCATTER, own_part, whole, group=group)
 
@@ -194,8 +197,15 @@ class World:
         return self._later(dist.all_to_all_single, _as_real(incoming), _as_real(outgoing), rows_from, rows_to)
 
     def all_gather(self, rows: Tensor, own_row: Tensor, group: Any = None) -> None:
-        group = group or self.device_group
-        self.collective(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten(), group=group)
+        group = group or self.device_group or dist.group.WORLD
+        whole, own = _as_real(rows).flatten(), _as_real(own_row).flatten()
+        if not self.is_cpu or own.nbytes < _FEWEST_BYTES_TO_BROADCAST:
+            self.collective(_ALL_GATHER, whole, own, group=group)
+            return
+        places = whole.view(group.size(), -1)  # gloo's own would gather into a copy
+        places[group.rank()] = own
+        for source, place in zip(dist.get_process_group_ranks(group), places, strict=True):
+            self.collective(dist.broadcast, place, source, group=group)
 
     def all_gather_later(self, rows: Tensor, own_row: Tensor) -> Callable[[], object]:
         return self._later(_ALL_GATHER, _as_real(rows).flatten(), _as_real(own_row).flatten())
