@@ -101,6 +101,9 @@ def _can_hurry(to: Any) -> bool:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    if type(batch) is tuple and all(type(item) is Tensor and item.device == device for item in batch):
+        return batch
+
     def move(item: Any) -> Any:
         moved = (
             item.to(device, non_blocking=True)

@@ -16,6 +16,8 @@ from samestep.data.sort_windows import SortWindows, Window
 from samestep.pace import Pace, Place, Stage
 from samestep.randomness import derive
 
+_PLACES_AHEAD = 1024
+
 
 def shrunk(sizes: list[int], batch_size: int) -> list[int]:
     """The micro-batches of a smaller batch. They stay as many as can have two samples, and the rest are empty."""
@@ -57,6 +59,9 @@ class DataOrder:
         self._window, self._sorted = Window(-1, 0, ()), dict[int, Ints]()
         self._step, self._edges = -1, [0]
         self._whole_batch: list[int] | None = None
+        is_simple = type(self.sequence) in (Sequence, Shuffled) and sort_key is None and self.pace.is_steady
+        self._looks_ahead = is_simple and self.batch_size == self.place(0).batch_size <= _PLACES_AHEAD // 4
+        self._starts, self._ahead_from, self._ahead = [0, *accumulate(self._sizes)], 0, list[int]()
 
     def place(self, step: int) -> Place:
         return self.pace.place(step)
@@ -86,6 +91,8 @@ class DataOrder:
 
     def micro_batch(self, step: int, position: int) -> list[int]:
         """Empty where a warm-up's batch is too small to reach this position."""
+        if self._looks_ahead:
+            return self._from_ahead(self._first_place(self.place(step)) + self._starts[position], self._sizes[position])
         self._turn_to(step)
         first, last = self._edges[position : position + 2]
         if first == last:
@@ -95,6 +102,13 @@ class DataOrder:
         if self._whole_batch is None:
             self._whole_batch = sorted(self._samples(self._places), key=self._sort_key)
         return self._whole_batch[first:last]
+
+    def _from_ahead(self, first: int, count: int) -> list[int]:
+        """NumPy takes as long for a few places as for a thousand, and that would show in a tiny step."""
+        if not self._ahead_from <= first <= self._ahead_from + len(self._ahead) - count:
+            stop = max(min(first + _PLACES_AHEAD, (first // self.length + 1) * self.length), first + count)
+            self._ahead_from, self._ahead = first, self.sequence.at(np.arange(first, stop)).tolist()
+        return self._ahead[first - self._ahead_from : first - self._ahead_from + count]
 
     def _samples(self, places: Ints) -> list[int]:
         places = places if self._lanes is None else np.sort(places)

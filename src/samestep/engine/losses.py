@@ -4,7 +4,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from samestep.data.source import MicroBatch
 from samestep.engine.scale import GradientScale
@@ -13,6 +15,9 @@ from samestep.task import LossResult, Phase, Task, loss_arguments
 
 Seed = Callable[..., None]
 Autocast = Callable[[], AbstractContextManager[Any]]
+
+_RUN_BACKWARD = getattr(torch.autograd.graph, "_engine_run_backward", None)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Losses:
@@ -28,4 +33,17 @@ class Losses:
         return LossResult(self._loss(*loss_arguments(self._phase, micro.on_device(), micro.outputs)), self._phase.name)
 
     def backward(self, loss: Tensor, micro: MicroBatch) -> None:
-        self._scale.before_backward(loss, micro).backward()
+        _backward(self._scale.before_backward(loss, micro))
+
+
+def _backward(loss: Tensor) -> None:
+    """`loss.backward()`, whose checks of its arguments are a twentieth of a tiny step on the CPU."""
+    if (
+        _RUN_BACKWARD
+        and loss.dtype == torch.float32
+        and loss.is_cpu
+        and not (loss.dim() or has_torch_function_unary(loss))
+    ):
+        _RUN_BACKWARD((loss,), (_ONE.clone(),), False, False, (), allow_unreachable=True, accumulate_grad=True)
+    else:
+        loss.backward()
