@@ -185,9 +185,11 @@ class World:
 
     def reduce_scatter(self, own_part: Tensor, whole: Tensor, group: Any) -> None:
         """It may write to `whole`."""
-        if self.is_cpu:  # gloo's own does the same, on a copy
-            self.all_reduce(whole, group)
-            own_part.copy_(whole.view(group.size(), -1)[group.rank()])
+        if self.is_cpu:  # gloo's own does the same, on copies
+            slices = whole.view(group.size(), -1)
+            for wait in [self.all_reduce_later(each, group) for each in slices]:
+                wait()
+            own_part.copy_(slices[group.rank()])
         else:
             self.collective(_REDUCE_SCATTER, own_part, whole, group=group)
 
