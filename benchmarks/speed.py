@@ -4,6 +4,7 @@ python benchmarks/speed.py [PART ...] [--rounds N]
 """
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -76,11 +77,11 @@ def under_torchrun(work: str, contender: str) -> Callable[[Path], tuple[float, f
 
 
 def tiny(rounds: int) -> None:
-    for processes in sorted({1, PAIR}):
+    for work, processes in itertools.product(("mlp", "mlp_sgd"), sorted({1, PAIR})):
         entries = {name: Entry(name, processes) for name in PEERS} | {
             "samestep": Entry("samestep", processes, {"workers": 0})
         }
-        compare_steps(f"Tiny MLP, {processes} process(es)", "mlp", entries, 200, 8 * rounds, 1e6)
+        compare_steps(f"{work}, {processes} process(es)", work, entries, 200, 8 * rounds, 1e6)
         peaks = entries["samestep"].peak_mb
         print(f"samestep's peak: {peaks[1]:.1f} MB after 400 steps, {peaks[-1]:.1f} MB after {200 * len(peaks)}.\n")
 

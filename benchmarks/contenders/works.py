@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,10 @@ def mlp(samples: int = 8192, epochs: int = 10**6) -> Work:
     net = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
     data = Pairs(torch.randn(samples, 32), torch.randint(4, (samples,)))
     return Work(net, data, 32, {"name": "adamw", "lr": 1e-3}, epochs=epochs)
+
+
+def mlp_sgd() -> Work:
+    return replace(mlp(), optimizer=SGD)
 
 
 def resnet_step() -> Work:
@@ -135,4 +139,4 @@ def make(name: str, tuned: bool = False) -> Work:
         return fine_tuning(name, tuned)
     if name == "48_steps":
         return mlp(48 * 64, epochs=1)
-    return {work.__name__: work for work in (mlp, resnet_step, autodeeplab, deepcam, rrdb)}[name]()
+    return {work.__name__: work for work in (mlp, mlp_sgd, resnet_step, autodeeplab, deepcam, rrdb)}[name]()

@@ -27,16 +27,22 @@ class _Called(BaseException):
     """Ends the trial at the first call of a model."""
 
 
-def keep_documents_apart(job: Job, trial: Trial, *, is_first_start: bool) -> None:
+def turn_off_caches(job: Job) -> list[Any]:
+    """Returns transformers' models, if the job has packed rows."""
     library = sys.modules.get("transformers.modeling_utils")
     tests = job.test.values() if isinstance(job.test, Mapping) else [job.test]
     sets = (job.train, *validation_sets(job).values(), *tests)
     if library is None or not any(contains(data, Packed) for data in sets):
-        return
+        return []
     models = [module for module in job.task.modules() if isinstance(module, library.PreTrainedModel)]
     for model in models:
         if getattr(model.config, "use_cache", False):
             model.config.use_cache = False  # `generate` has a setting of its own
+    return models
+
+
+def keep_documents_apart(job: Job, trial: Trial, *, is_first_start: bool) -> None:
+    models = turn_off_caches(job)
     if is_first_start and models and contains(job.train, Packed):
         with evaluation_mode(job.task):
             if (call := _first_call(models, trial)) is not None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from samestep.checkpoint.loading import load_exactly
 from samestep.data.batches import collate, to_device
 from samestep.data.streams.validation import as_map_style
+from samestep.engine.packed_rows import turn_off_caches
 from samestep.errors import InputError, SampleError, abridge, suggest
 from samestep.fileio.folders import list_files
 from samestep.optim.ema import copy_for_average
@@ -49,7 +50,8 @@ class OwnTask:
         return job
 
     def predictor(self, model: SavedModel, batch_size: Annotated[int, Field(ge=1)] = 1) -> Predictor:
-        return _OwnPredictor(self._restore(model), model.device, batch_size)
+        turn_off_caches(job := self._restore(model))
+        return _OwnPredictor(job, model.device, batch_size)
 
     def exports(self, model: SavedModel, module: str = "", merge: bool = False) -> Exports:
         start = f"{module}." if module else ""
