@@ -30,7 +30,7 @@ def test_a_rank_exits_when_its_peer_has_died(new_run):
 @needs_two
 def test_a_device_side_assert_points_at_the_users_line(new_run):
     first, second = start_two(new_run(SMALL), MISHAP="assert")
-    assert "samestep/parallel" not in second.expect(1, "device-side assert", "the user's own line").output
+    assert "During handling" not in second.expect(1, "device-side assert", "the user's own line").output
     first.expect(1)
 
 
