@@ -1,4 +1,13 @@
-"""What a search finds, a path through the levels and a genotype: built in, written out or read from files."""
+"""What a search finds, a path through the levels and a genotype: built in, written out or read from files.
+
+A search writes `network_path.npy`, of shape (12,): each cell's level, 0 to 3. The first is 0 or 1, and neighbours
+differ by at most 1. `network_path_space.npy`, (12, 4, 3), is the same, one-hot at [cell, level, move]: move 0 comes
+from a finer level, 1 from the same and 2 from a coarser one. Cell 0 has move 0.
+
+`genotype.npy`, (10, 2), has rows of (edge, operation), two for each block. An edge is its block's offset (0, 2, 5, 9,
+14) plus the state that it reads: 0 is the cell before last, 1 the last cell, and 2 + b is block b. An operation is a
+place in `OPERATIONS`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
