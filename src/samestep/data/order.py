@@ -60,7 +60,7 @@ class DataOrder:
         self._step, self._edges = -1, [0]
         self._whole_batch: list[int] | None = None
         is_simple = type(self.sequence) in (Sequence, Shuffled) and sort_key is None and self.pace.is_steady
-        self._looks_ahead = is_simple and self.batch_size == self.place(0).batch_size <= _PLACES_AHEAD // 4
+        self._looks_ahead = is_simple and self.batch_size == self.pace.place(0).batch_size <= _PLACES_AHEAD // 4
         self._starts, self._ahead_from, self._ahead = [0, *accumulate(self._sizes)], 0, list[int]()
 
     def place(self, step: int) -> Place:
