@@ -16,18 +16,18 @@ test: $(VENV)/.dev
 
 # The working tree beside each release, which is taken from the git history.
 test-release: $(VENV)/.dev
-	$(PYTEST) -m release --numprocesses 2
+	$(PYTEST) tests/release --numprocesses 2
 
 # PyTorch's CUDA host code without a device. Needs gcc.
 test-null-gpu: $(VENV)/.dev
-	$(PYTEST) -m "null_gpu and not slow" --numprocesses 2
+	$(PYTEST) tests/gpu/test_on_null_gpu.py -m "null_gpu and not slow" --numprocesses 2
 
 # Real launchers and servers, in network namespaces. Needs root on Debian or Ubuntu.
 test-cluster: $(VENV)/.dev
 	bash tests/install_programs.sh $(abspath $(VENV))
-	$(PYTEST) -m cluster --numprocesses 2
+	$(PYTEST) $$(grep -rl --include='*.py' mark.cluster tests) -m "cluster and not slow" --numprocesses 2
 
-# As root on Debian, it installs what the run on NFS needs.
+# As root on Debian, it installs the launchers and servers, NFS among them.
 test-slow: $(VENV)/.dev
 	if [ "$$(id -u)" = 0 ] && command -v apt-get; then bash tests/install_programs.sh $(abspath $(VENV)) nfs; fi
 	$(PYTEST) -m slow

@@ -1,5 +1,6 @@
 import logging
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,19 @@ def unbroken(tmp_path_factory):
         return runs[key]
 
     return get
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test with `quick_cases(n)`, n evenly spaced cases stay in `make test`."""
+    tests = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("quick_cases")) and not item.get_closest_marker("slow"):
+            tests[item.function, *mark.args].append(item)
+    for (_, count), cases in tests.items():
+        quick = {number * len(cases) // count for number in range(count)}
+        for number in set(range(len(cases))) - quick:
+            cases[number].add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -20,6 +20,7 @@ def _without_figures(text):
     return re.sub(r"\d+\.\d+(e[-+]\d+)?|\b\d{4,}\b| +", "", text)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["first-task", "moving", "debugging"])
 def test_a_tutorial_runs_as_written(name, tmp_path):
     commands, output = 0, ""

@@ -64,6 +64,7 @@ def test_it_equals_a_plain_loop(name, tmp_path):
             assert gap <= tolerance * moved, f"{layout}, {kind.__name__}: {gap / moved:.1e} of the distance moved"
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_run_from_two_processes_resumes_on_one_to_the_same_bits(name, begun, tmp_path):

@@ -19,6 +19,7 @@ from samestep.fileio import files
 SAVING = {**NOISY, "bitwise": True, "checkpoint": {"every": 2}}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("how", ["kill", "full"])
 def test_a_crash_or_a_full_disk_at_every_file_operation(how, tmp_path):
     output = Command([how], tmp_path, script=TASKS / "breaking_disk.py").expect(0).output

@@ -5,12 +5,14 @@ import pytest
 from harness import GAN, TASKS, Command
 
 
+@pytest.mark.slow
 def test_a_sound_task_passes(new_run, tmp_path):
     command = Command(["verify", new_run(GAN).config], tmp_path).expect(0, "The promises hold")
     assert command.output.count("the same bits") == 3 and command.output.count("the same, within") == 2
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("mistake", "differs", "cause"),
     [

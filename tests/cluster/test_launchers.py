@@ -89,6 +89,7 @@ def test_doctor_under_mpirun(hosts, tmp_path):
     command.expect(0, "algo-1", "All 2 process(es) met. Launcher: openmpi", "GB/s", "Its lock keeps out rank 1")
 
 
+@pytest.mark.slow
 def test_a_host_of_an_elastic_job_is_killed_and_returns(hosts, new_run, unbroken, tmp_path, slow):
     """The hosts share no folder."""
     settings = {"steps": 600}
@@ -271,6 +272,7 @@ def test_the_batch_file_requeues_each_task_of_an_array(slurm, tmp_path):
     wait_until(lambda: slurm("scontrol", "show", "jobs").expect(0).output.count("Restarts=1") == 3)
 
 
+@pytest.mark.slow
 def test_slurm_requeues_the_job_at_its_time_limit(slurm, new_run, unbroken, slow):
     settings = {"steps": 600}
     run = new_run(JOB, **settings)

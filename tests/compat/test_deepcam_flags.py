@@ -122,6 +122,7 @@ def test_what_cannot_be_honoured_is_refused(line, message):
         translate(line.split(), 4)
 
 
+@pytest.mark.slow
 def test_a_typical_command_line_trains_and_its_weights_start_another(tmp_path):
     write_set(tmp_path / "data", {"train": 8, "validation": 2}, (32, 48))
     line = """compat deepcam --set options.width=0.03 --set options.middle_blocks=1 --data_dir_prefix data

@@ -186,6 +186,7 @@ def test_a_module_that_asks_for_more_is_refused_and_never_run(tmp_path, more, me
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_typical_command_line_trains_and_its_weights_start_another(tmp_path):
     small = ["--set", "options.width=16", "--set", "options.max_tokens=12", "--set", "options.pictures=0"]
     line = ["compat", "simpl", *small, "--set", "workers=0", "--features_dir", f"{harness.real_data('argoverse2')}/"]

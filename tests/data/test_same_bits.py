@@ -17,6 +17,7 @@ def resumed(written, tmp_path_factory):
     return through_three_resumes(sharded, USUAL, written, tmp_path_factory.mktemp("resumed"))
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", USUAL)
 def test_the_same_bits_through_three_resumes_on_other_processes_and_workers(name, resumed, written, tmp_path):
     assert_same_bits(result(resumed, name), alone(sharded, name, written, tmp_path))

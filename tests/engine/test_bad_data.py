@@ -15,6 +15,7 @@ def listed(numbers):
     return ",".join(map(str, numbers))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("config", [NOISY, GAN], ids=["classifier", "gan"])
 def test_a_nan_sample_skips_that_update_on_all_ranks(config, new_run, unbroken):
     env = {"NAN_TRAIN": ORDER.micro_batch(2, 3)[1]}

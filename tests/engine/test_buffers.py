@@ -35,6 +35,7 @@ def test_the_weights_and_the_validation_loss_are_those_of_a_plain_loop(name, rec
     assert summary["val"]["loss"] == pytest.approx(sum(plain.task.loss(x[None]).item() for x in plain.val) / 3)
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.parametrize("name", buffered.LAYERS)
 def test_a_run_from_three_processes_resumes_on_one_to_the_same_bits(name, begun, tmp_path):
     assert_resumes_to_the_same_bits(buffered, name, begun, tmp_path)

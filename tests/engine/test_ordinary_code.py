@@ -34,6 +34,7 @@ def fit(task, folder, train=None, val=None, **config):
     return samestep.Trainer(job, {**CONFIG, "device": "cpu", **config}, out=folder).fit()
 
 
+@pytest.mark.quick_cases(6)
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("case", ordinary.CASES)
 def test_it_trains_saves_and_resumes_on_another_process_count(case, new_run):

@@ -22,6 +22,7 @@ import noisy
 BOTH = pytest.mark.parametrize("config", [NOISY, GAN], ids=["classifier", "gan"])
 
 
+@pytest.mark.quick_cases(1)
 @BOTH
 def test_a_bitwise_run_moves_from_3_to_1_to_2_processes(config, new_run, unbroken):
     run = new_run(config, bitwise=True)
@@ -32,6 +33,7 @@ def test_a_bitwise_run_moves_from_3_to_1_to_2_processes(config, new_run, unbroke
     assert run.summary()["best"] == unbroken(config, bitwise=True).summary()["best"]
 
 
+@pytest.mark.quick_cases(1)
 @BOTH
 def test_a_default_run_survives_sigterm_sigkill_and_a_truncated_checkpoint(config, new_run, unbroken):
     run = new_run(config, checkpoint={"every": 2})
@@ -163,6 +165,7 @@ def in_process(folder, **config):
 TIMM_OPTIMIZERS = timm.optim.list_optimizers(exclude_filters=["fused*", "bnb*", "adahessian", "kron*", "c?*"])
 
 
+@pytest.mark.quick_cases(20)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", TIMM_OPTIMIZERS)
 def test_every_optimizer_resumes_exactly(name, tmp_path):
@@ -209,6 +212,7 @@ def test_a_script_that_is_signalled_exits_75(tmp_path):
     assert "trained" not in command.output
 
 
+@pytest.mark.slow
 def test_an_iterator_left_open_is_saved_at_exit(tmp_path):
     code = (
         f"import sys; sys.path.insert(0, {str(TASKS)!r}); import noisy, samestep\n"

@@ -7,6 +7,7 @@ from harness import GAN, NOISY, assert_close, assert_same_bits
 TASKS = pytest.mark.parametrize("config", [NOISY, GAN], ids=["classifier", "gan"])
 
 
+@pytest.mark.quick_cases(5)
 @TASKS
 @pytest.mark.parametrize(("nproc", "workers"), [(1, 2), (2, 0), (2, 1), (3, 0), (3, 2), (4, 0), (4, 1)])
 def test_bitwise_runs_have_the_same_bits(config, nproc, workers, new_run, unbroken):
@@ -15,6 +16,7 @@ def test_bitwise_runs_have_the_same_bits(config, nproc, workers, new_run, unbrok
     assert run.summary()["hardware"]["processes"] == nproc
 
 
+@pytest.mark.quick_cases(2)
 @TASKS
 @pytest.mark.parametrize(("nproc", "workers"), [(2, 1), (3, 0), (4, 0)])
 def test_default_runs_agree_in_float64(config, nproc, workers, new_run, unbroken):

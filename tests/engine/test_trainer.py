@@ -64,6 +64,7 @@ def test_scores_are_not_reused_for_other_weights(tmp_path):
         trainer(Plain(), tmp_path / "run", train=False, init_from=tmp_path / "b.pth").fit()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("body", "statuses"), [("time.sleep(4 * rank); break", [0, 0]), ("assert rank == 0", [1, 1])])
 def test_ranks_that_leave_steps_apart(body, statuses, tmp_path):
     (tmp_path / "train.py").write_text(

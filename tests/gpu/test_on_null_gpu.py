@@ -14,7 +14,7 @@ from harness import ROOT
 pytestmark = pytest.mark.null_gpu
 
 FILES = sorted(set(Path(__file__).parent.glob("test_*.py")) - {Path(__file__)})
-# The command's tests take as long as all the others, and each start of pytest takes seconds.
+# One for each core, since each start of pytest takes seconds.
 HALVES = {
     "command": [file for file in FILES if file.name in ("test_command.py", "test_hardware.py")],
     "others": [file for file in FILES if file.name not in ("test_command.py", "test_hardware.py")],

@@ -21,6 +21,7 @@ def go_on(run):
     (run.out.parent / "paused").unlink()
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("nproc", "fault"),
     [
@@ -51,6 +52,7 @@ def test_the_launcher_passes_a_signal_on(number, new_run):
     assert run.saved_steps() == [run.summary()["step"]]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("step", [8, 12])
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_does_it(step, new_run, unbroken):
     settings = {"workers": 1, "options": {"val": 200}}
@@ -97,6 +99,7 @@ def test_a_second_job_on_the_folder_is_refused(new_run, unbroken):
     assert_same_bits(run, unbroken(BITWISE))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_dead_rank_is_named(rank, new_run):
     run = new_run(NOISY, workers=1)
@@ -107,6 +110,7 @@ def test_a_dead_rank_is_named(rank, new_run):
     assert run.summary()["status"] == "failed" and f"Rank {rank}" in run.summary()["reason"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("nproc", "place"), [(1, "loss:4:0"), (3, "loss:4:1"), (2, "evaluate:4:1")])
 def test_a_stuck_rank_is_named(nproc, place, new_run):
     run = new_run(NOISY, timeout=3)
@@ -120,6 +124,7 @@ def test_a_frozen_rank_is_named(new_run):
     run.start(nproc=2, env={"FAULT": "loss:4:1:SIGSTOP"}).expect_error(1, "Rank 1 does not answer", "last seen")
 
 
+@pytest.mark.slow
 def test_an_idle_rank_waits_longer_than_the_timeout_for_one_that_works(new_run):
     """Rank 1 is through with its share at once. Rank 0 takes 5 seconds over its ten micro-batches."""
     run = new_run(NOISY, timeout=3, steps=1, batch_size=40, micro_batch_size=2)
@@ -135,6 +140,7 @@ def test_a_dead_loader_worker_is_an_error(new_run):
     assert run.summary()["status"] == "failed"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("fault", ["loss:7:1:SIGKILL", "loss:7:0:raise", "loss:7:1:hang"])
 def test_a_restart_goes_on_from_the_last_checkpoint(fault, new_run, unbroken, tmp_path):
     run = new_run(BITWISE, checkpoint={"every": 3}, timeout=4)

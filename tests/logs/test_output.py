@@ -28,6 +28,7 @@ def start(run, output, *arguments, **env):
     return Command(arguments, run.out.parent, {"OUTPUT": output, **env}, TASKS / "confined.py")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("output", "nproc"), [("blocked", 2), ("non-blocking", 1), ("broken", 1), ("closed", 1), ("closed", 2), ("full", 1)]
 )
@@ -38,6 +39,7 @@ def test_training_goes_on_to_its_end_even_if_the_task_prints(output, nproc, new_
     assert_same_bits(run, unbroken(BITWISE))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("fault", ["raise", "hang"])
 def test_a_failure_still_ends_the_job_when_it_cannot_be_printed(fault, new_run):
     run = new_run(NOISY, timeout=3 if fault == "hang" else 60)

@@ -20,6 +20,7 @@ BLOCKS = {
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
 @pytest.mark.parametrize(("nproc", "optimizer"), [(2, "adamw"), (3, "lamb"), (3, "lars"), (2, "sgd")])
 def test_sharding_agrees_with_the_unsharded_run(sharding, nproc, optimizer, new_run, unbroken):
@@ -29,6 +30,7 @@ def test_sharding_agrees_with_the_unsharded_run(sharding, nproc, optimizer, new_
     assert_close(new_run(BLOCKS, optimizer=settings, sharding=sharding).train(nproc=nproc), reference)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
 def test_a_run_moves_between_all_modes(optimizer, new_run, unbroken):
     settings = {**BLOCKS["optimizer"], "name": optimizer}
@@ -40,6 +42,7 @@ def test_a_run_moves_between_all_modes(optimizer, new_run, unbroken):
     assert_close(run.train(nproc=2), unbroken(BLOCKS, optimizer=settings))
 
 
+@pytest.mark.slow
 def test_a_sharded_gan_with_an_idle_process(new_run, unbroken):
     settings = {"options": {"double": True}, "micro_batch_size": 9}
     run = new_run(GAN, sharding="full", sharding_units=["generator", "critic"], **settings).train(nproc=3)
@@ -54,6 +57,7 @@ def test_a_sharded_optimizer_keeps_the_same_bits(new_run, unbroken):
 SINGLE = {**BLOCKS, "bitwise": True, "options": {"double": False, "width": 37}}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("optimizer", "nproc", "group"),
     [("adamw", 2, None), ("adamw", 3, None), ("sgd", 3, None), ("lamb", 2, None), ("adamw", 4, 2)],
@@ -68,12 +72,14 @@ def test_full_sharding_has_the_bits_of_one_unsharded_process(optimizer, nproc, g
     assert_same_bits(run, reference)
 
 
+@pytest.mark.slow
 def test_phases_and_a_resume_keep_the_bits_under_full_sharding(new_run, unbroken):
     run = new_run(GAN, bitwise=True, sharding="full", sharding_units=["generator", "critic"])
     run.train("--stop-at", 5, nproc=3, status=75).train(nproc=2)
     assert_same_bits(run, unbroken(GAN, bitwise=True))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sharding", ["optimizer", "full"])
 def test_groups_of_shards_are_replicas_of_each_other(sharding, new_run, unbroken):
     run = new_run(BLOCKS, sharding=sharding, sharding_group=2)
@@ -141,6 +147,7 @@ def test_activation_checkpointing_runs_the_module_again(tmp_path):
     assert len(fit_stack(tmp_path / "again", activation_checkpointing="net.0")[1]) == 4
 
 
+@pytest.mark.slow
 def test_compile_gives_the_same_weights_under_the_same_names(tmp_path):
     compiled, calls = fit_stack(tmp_path / "compiled", compile=True)
     assert calls == [True, True]

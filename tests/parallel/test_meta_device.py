@@ -42,6 +42,7 @@ def test_any_count_and_mode_starts_alike_and_resumes_a_checkpoint_in_parts(new_r
     assert json.loads(said[said.index("{") :])["loss"] == run.metrics("val")[-1]["loss"]
 
 
+@pytest.mark.slow
 def test_a_frozen_base_is_filled_again_and_checked(new_run, unbroken, tmp_path):
     settings = {"options": {"frozen": 1}, "checkpoint": {"weights": "trainable"}}
     run = new_run(STACK, sharding="full", **settings).train("--stop-at", 2, nproc=2, status=75)

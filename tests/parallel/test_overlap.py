@@ -7,6 +7,7 @@ from harness import TASKS, assert_close, assert_same_bits
 OVERLAP = {"recipe": f"{TASKS / 'overlap.py'}:build", "steps": 5, "batch_size": 10, "micro_batch_size": 2, "workers": 0}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("twist", ["none", "weighted", "unused", "reentrant", "views"])
 def test_gradients_sent_during_backward_add_up_to_the_same(twist, new_run):
     one, three = (new_run(OVERLAP, str(n), options={"twist": twist}).train(nproc=n) for n in (1, 3))
@@ -21,6 +22,7 @@ def test_overlap_resumes_to_the_bit_and_survives_a_failure_in_backward(new_run, 
     assert_same_bits(run.train(nproc=3), unbroken(OVERLAP, nproc=3))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("twist", "nproc"), [("weighted", 3), ("unused", 3), ("reentrant", 3), ("views", 2)])
 def test_the_fixed_tree_is_sent_during_backward_too(twist, nproc, new_run):
     one, more = (new_run(OVERLAP, str(n), bitwise=True, options={"twist": twist}).train(nproc=n) for n in (1, nproc))

@@ -52,6 +52,7 @@ def contents(run):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in run.out.rglob("*")}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", ["plain", "gan", "whole", "shards"])
 def test_one_process_finds_the_samples_and_the_layer_of_a_run_on_three(kind, run, spiky, new_run, tmp_path):
     if kind == "shards":

@@ -139,6 +139,7 @@ def build(rows: int):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [64, pytest.param(2_150_000, marks=pytest.mark.slow)])
 def test_onnx_keeps_weights_that_protobuf_cannot_hold_in_a_second_file(new_run, tmp_path, monkeypatch, rows):
     if rows == 64:

@@ -65,6 +65,7 @@ def test_plain_torchvision_takes_the_weights_and_the_folder(name, stock, tmp_pat
     torch.testing.assert_close(prepare(first_photo()), job.task.normalize(image)[0], rtol=0, atol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["resnet", *(pytest.param(name, marks=pytest.mark.slow) for name in ("densenet", "mobilenetv2", "mnasnet"))]
 )

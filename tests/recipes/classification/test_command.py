@@ -101,6 +101,7 @@ def test_from_training_through_eval_predict_and_export(tmp_path, data):
         assert float(row["probability"]) >= float(row["probability_2"]) and "class_3" not in row
 
 
+@pytest.mark.slow
 def test_a_run_with_every_augmentation_resumes_to_the_same_bits_on_two_processes(tmp_path, data):
     options = ["options.mixup=0.4", "options.cutmix=1", "options.color_jitter=0.2", "options.auto_augment=randaugment"]
     arguments = [*QUICK, *options, f"options.data={data / 'train'}", "options.freeze=0", "bitwise=true"]

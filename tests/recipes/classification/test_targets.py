@@ -122,6 +122,7 @@ def test_predict_and_the_exported_folder_see_what_validation_does(tmp_path, tabl
         assert [record[f"{column}/{name}"] for name in names] == pytest.approx(values.tolist(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["labels", pytest.param("number", marks=pytest.mark.slow)])
 def test_the_same_bits_on_three_processes_across_a_resume_and_in_the_test(tmp_path, tables, target):
     settings = [*QUICK, f"options.data={tables[0]}", f"options.test_data={tables[1]}", f"options.target={target}"]

@@ -133,6 +133,7 @@ def test_the_published_depth_goes_to_the_references_names_and_back():
     torch.testing.assert_close(from_upstream(net, weights), net.state_dict(prefix="net."))
 
 
+@pytest.mark.slow
 def test_onnx_takes_stored_fields_of_any_size_and_agrees_with_the_bare_weights(run, tiny_set, tmp_path):
     for name in ("model.pth", "model.onnx"):
         Command(["export", run.out, "--out", name], tmp_path).expect(0)

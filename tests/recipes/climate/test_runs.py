@@ -56,6 +56,7 @@ def converged(tmp_path_factory):
     return run.train("options.data=data", nproc=2)
 
 
+@pytest.mark.slow
 def test_the_small_preset_reaches_the_target_and_stops_there(converged):
     scores, summary = [line["iou"] for line in converged.metrics("val")], converged.summary()
     assert max(scores[:-1]) < 0.82 <= scores[-1]
@@ -79,6 +80,7 @@ def test_its_log_passes_in_the_open_division_and_tells_the_truth(converged):
     assert times == sorted(times)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [["schedule.name=cosine"], ["schedule.name=multistep", "schedule.milestones=[5]"]])
 def test_a_closed_division_log_fails_on_the_sample_counts_alone(converged, tmp_path, schedule):
     """From the converged weights, so that one small step is enough."""
@@ -103,6 +105,7 @@ def unbroken_run(bitwise, tmp_path_factory):
     return Run(tmp_path_factory.mktemp("unbroken") / "run", "climate/small").train(*bitwise)
 
 
+@pytest.mark.slow
 def test_two_processes_with_workers_give_the_same_bits_as_one(bitwise, unbroken_run, tmp_path):
     assert_same_bits(Run(tmp_path / "run", "climate/small").train(*bitwise, "workers=1", nproc=2), unbroken_run)
 

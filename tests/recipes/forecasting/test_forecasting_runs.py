@@ -107,6 +107,7 @@ def test_a_scene_that_cannot_be_submitted_is_named_and_the_others_are_done(av1, 
         assert file["argoverse_forecasting"][::180, 0].tolist() == [1, 2]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("preset", ["forecasting", "forecasting/small"])
 def test_the_same_bits_on_any_process_count_across_a_resume_and_with_any_cache(tmp_path, preset):
     data = harness.real_data("argoverse2")
@@ -147,6 +148,7 @@ def test_the_cache_command_fills_the_cache_and_names_bad_scenes(tmp_path):
     assert len(list((tmp_path / "cache").rglob("*.safetensors"))) == 4
 
 
+@pytest.mark.slow
 def test_imported_weights_are_scored_submitted_drawn_and_exported_as_they_came(tmp_path):
     data, plain = harness.real_data("argoverse2"), PlainSimpl("av2", "bezier")
     plain.pred_net.reg[6].weight.data *= 10

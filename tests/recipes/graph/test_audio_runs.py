@@ -54,6 +54,7 @@ def trained(recordings, tmp_path_factory):
     return get
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "network"), [("small", "vae"), ("music", "quantizer")])
 def test_the_same_bits_on_one_two_and_three_processes_and_across_a_resume(trained, tmp_path, size, network):
     reference, arguments = trained(size)

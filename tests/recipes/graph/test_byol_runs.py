@@ -34,6 +34,7 @@ def trained(photos, tmp_path_factory):
     return Run(tmp_path_factory.mktemp("byol") / "run", "byol/small").train(f"options.data={photos}", *SHORT)
 
 
+@pytest.mark.slow
 def test_the_same_bits_on_one_two_and_three_processes_and_across_a_resume(trained, photos, tmp_path):
     run = Run(tmp_path / "run", "byol/small")
     run.train(f"options.data={photos}", *SHORT, "--stop-at", 2, nproc=2, status=75)

@@ -150,6 +150,7 @@ def test_a_step_of_esrgan_equals_one_written_by_hand(photos, toy_trainer):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_esrgan_has_the_same_bits_on_one_two_and_three_processes_and_across_a_resume(tmp_path, photos):
     arguments = [f"options.data={photos}", f"options.val_data={photos}", *EVERYTHING]
     unbroken, moved = Run(tmp_path / "unbroken", "esrgan").train(*arguments), Run(tmp_path / "moved", "esrgan")

@@ -76,6 +76,7 @@ def test_from_training_through_eval_predict_and_export(tmp_path, folders, scenes
     assert logits.shape == (1, 3, 50, 67) and (logits[0].argmax(0) == mask).mean() > 0.999
 
 
+@pytest.mark.slow
 def test_the_full_preset_shares_batch_norm_between_two_processes(tmp_path, folders):
     runs = [Run(tmp_path / f"on-{n}", "segmentation").train(f"options.data={folders}", *CUT, nproc=n) for n in (1, 2)]
     # The first norm sees the same images either way; only the spread between the micro-batches is new.
@@ -144,6 +145,7 @@ def test_bfloat16_trains_and_scores(tmp_path, folders, tiny_job):
     assert 0 < Run(tmp_path / "run").metrics("val")[-1]["loss"] < 10
 
 
+@pytest.mark.slow
 def test_small_learns_real_streets(tmp_path):
     settings = ["steps=60", "batch_size=4", "options.scale_range=[0.2,0.2]", "options.crop_size=[72,96]"]
     settings += ["options.eval_scales=[0.2]", "options.eval_flip=false", "eval.every=60"]
