@@ -1,4 +1,4 @@
-"""samestep beside a plain loop, Lightning and Accelerate, on a GPU if there is one.
+"""samestep beside a plain loop, Lightning, Accelerate and the Hugging Face Trainer, on a GPU if there is one.
 
 python benchmarks/speed.py [PART ...] [--rounds N]
 """
@@ -6,6 +6,7 @@ python benchmarks/speed.py [PART ...] [--rounds N]
 import argparse
 import itertools
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or CUDA could not be used after a fork
 
@@ -81,7 +83,7 @@ def tiny(rounds: int) -> None:
         entries = {name: Entry(name, processes) for name in PEERS} | {
             "samestep": Entry("samestep", processes, {"workers": 0})
         }
-        compare_steps(f"{work}, {processes} process(es)", work, entries, 200, 8 * rounds, 1e6)
+        compare_steps(f"{work}, {processes} process(es)", work, entries, 200, 5 * rounds, 1e6)
         peaks = entries["samestep"].peak_mb
         print(f"samestep's peak: {peaks[1]:.1f} MB after 400 steps, {peaks[-1]:.1f} MB after {200 * len(peaks)}.\n")
 
@@ -90,7 +92,23 @@ def networks(rounds: int) -> None:
     titles = {"autodeeplab": "Auto-DeepLab-S, 2×257×257", "deepcam": "DeepCAM, 2×192×288", "rrdb": "RRDB, 2×32×32"}
     for work, title in titles.items():
         entries = {name: Entry(name) for name in ("plain", "plain, tuned", "samestep")}
-        compare_steps(title, work, entries, 1, 3 * rounds, 1e3)
+        compare_steps(title, work, entries, 1, 2 * rounds, 1e3)
+
+
+def transformers(rounds: int) -> None:
+    for work, title in {"vit": "ViT-S/16, 8×224×224", "bert": "BERT, six layers of 768, 8×128"}.items():
+        compare_steps(title, work, {name: Entry(name) for name in ("plain", "samestep")}, 1, 2 * rounds, 1e3)
+
+
+def bitwise(rounds: int) -> None:
+    """A sum of two has no order, so the tree needs more processes. They may share cores, so it is CPU time that counts."""
+    if 0 < torch.cuda.device_count() < 4:
+        print("The tree of `bitwise` needs four GPUs.\n")
+        return
+    entries = {"samestep": Entry("samestep", 4), "the same, bitwise": Entry("samestep", 4, {"bitwise": True})}
+    take_turns("resnet_step", entries, 1, 2 * rounds)
+    times, peaks = {n: e.cpu_seconds for n, e in entries.items()}, {n: e.peak_mb[-1] for n, e in entries.items()}
+    report("ResNet-18 on four processes, in the CPU time of all", times, peaks, 1e3, 0)
 
 
 def processes(rounds: int) -> None:
@@ -102,7 +120,7 @@ def processes(rounds: int) -> None:
         "two such jobs at once": Entry("samestep", 2, apart=True),
         "plain, one process": Entry("plain"),
     }
-    compare_steps("ResNet-18, 16×160×160 for each process", "resnet_step", entries, 1, 10 * rounds, 1e3)
+    compare_steps("ResNet-18, 16×160×160 for each process", "resnet_step", entries, 1, 4 * rounds, 1e3)
 
 
 def memory(rounds: int) -> None:
@@ -124,6 +142,21 @@ def fine_tuning(work: str, model: str, rounds: int) -> None:
     compare_commands(f"{work}, three epochs at {IMAGE_SIZE} px", commands, rounds)
 
 
+def lora(rounds: int) -> None:
+    paragraphs = sorted({" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")})
+    texts, max_tokens = random.Random(0).sample([text for text in paragraphs if len(text.split()) > 3], 160), 512
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "texts.txt")).write_text("\n\n".join(texts), "utf-8")
+        ours = [*SAMESTEP, "train", HERE / "contenders" / "lora_packed.yaml", f"options.data={file}"]
+        ours += [f"options.max_tokens={max_tokens}", "--out"]
+        theirs = [sys.executable, HERE / "contenders" / "with_hugging_face.py"]
+        commands = {"samestep": lambda out: run([*ours, out])} | {
+            f"Trainer, {form}": lambda out, form=form: run([*theirs, form, file, max_tokens, out])
+            for form in ("defaults", "flattened")
+        }
+        compare_commands("LoRA on distilgpt2, one epoch of 144 paragraphs", commands, rounds)
+
+
 def start_up(rounds: int) -> None:
     def ours(out: Path) -> tuple[float, float]:
         (out / "run.yaml").write_text(
@@ -132,13 +165,13 @@ def start_up(rounds: int) -> None:
         return run([*SAMESTEP, "train", out / "run.yaml", "--out", out / "run", "--nproc", PAIR])
 
     commands = {name: under_torchrun("48_steps", name) for name in TRAINERS} | {"samestep": ours}
-    compare_commands(f"48 tiny steps, {PAIR} process(es)", commands, 2 * rounds)
+    compare_commands(f"48 tiny steps, {PAIR} process(es)", commands, rounds)
     commands = {
         "import torch": lambda out: run([sys.executable, "-c", "import torch"]),
         "samestep --help": lambda out: run([*SAMESTEP, "--help"]),
         "an unknown key": lambda out: run([*SAMESTEP, "train", "classification", "epoch=1", "--out", out], status=2),
     }
-    compare_commands("Start-up", commands, 4 * rounds)
+    compare_commands("Start-up", commands, 2 * rounds)
 
 
 def many_files(rounds: int) -> None:
@@ -166,7 +199,10 @@ def many_files(rounds: int) -> None:
     print_table(["Files", "Seconds to the first step", "ms a step", "Peak MB"], rows)
 
 
-PARTS = {part.__name__: part for part in (tiny, networks, processes, memory, start_up, many_files)} | {
+PARTS = {
+    part.__name__: part
+    for part in (tiny, networks, transformers, processes, bitwise, memory, start_up, many_files, lora)
+} | {
     "fine_tune_mobilenet": partial(fine_tuning, "mobilenet_v2", "mobilenetv2"),
     "fine_tune_resnet": partial(fine_tuning, "resnet18", "resnet"),
 }
@@ -174,7 +210,7 @@ PARTS = {part.__name__: part for part in (tiny, networks, processes, memory, sta
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--rounds", type=int, default=3, help="for the longest part; the others take a multiple")
+    parser.add_argument("--rounds", type=int, default=5, help="for the longest parts; the others take a multiple")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part '{min(unknown)}'")

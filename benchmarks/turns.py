@@ -31,6 +31,8 @@ class Entry:
     """The processes work at the same time, each on a job of its own."""
     seconds: list[float] = field(default_factory=list)
     """For one step, in each turn after the first."""
+    cpu_seconds: list[float] = field(default_factory=list)
+    """The same, in the CPU time of all its processes."""
     peak_mb: list[float] = field(default_factory=list)
     """Of the largest process, after each turn."""
 
@@ -41,16 +43,16 @@ def _rank(work: str, entry: Entry, environment: dict[str, str], out: Path, pipe:
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     torch.set_num_threads(1)
-    left, started = pipe.recv(), time.perf_counter()
+    left, started, used = pipe.recv(), time.perf_counter(), time.process_time()
 
     def after_step() -> None:
-        nonlocal left, started
+        nonlocal left, started, used
         left -= 1
         if not left:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            pipe.send((time.perf_counter() - started, memory_mb("VmHWM")))
-            left, started = pipe.recv(), time.perf_counter()
+            pipe.send((time.perf_counter() - started, time.process_time() - used, memory_mb("VmHWM")))
+            left, started, used = pipe.recv(), time.perf_counter(), time.process_time()
 
     contend(work, entry.contender, out, after_step, **entry.settings)
 
@@ -94,8 +96,10 @@ def take_turns(work: str, entries: dict[str, Entry], steps: int, rounds: int) ->
                 for pipe in pipes:
                     pipe.send(steps if turn else max(steps, 2))
                 try:
-                    seconds, peaks = zip(*(pipe.recv() for pipe in pipes), strict=True)
+                    seconds, cpu_seconds, peaks = zip(*(pipe.recv() for pipe in pipes), strict=True)
                 except EOFError:
                     sys.exit(f"{name} failed:\n" + "".join(file.read_text() for file in out.rglob("output-*")))
                 entries[name].peak_mb.append(max(peaks))
-                entries[name].seconds += [max(seconds) / steps] if turn else []
+                if turn:
+                    entries[name].seconds.append(max(seconds) / steps)
+                    entries[name].cpu_seconds.append(sum(cpu_seconds) / steps)

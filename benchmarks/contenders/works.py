@@ -77,6 +77,21 @@ def resnet_step() -> Work:
     return Work(resnet18(), Pairs(torch.randn(32, 3, 160, 160), torch.randint(1000, (32,)), 4096), 16, SGD)
 
 
+def vit() -> Work:
+    import timm
+
+    data = Pairs(torch.randn(16, 3, 224, 224), torch.randint(1000, (16,)), 4096)
+    return Work(timm.create_model("vit_small_patch16_224"), data, 8, {"name": "adamw", "lr": 1e-4})
+
+
+def bert() -> Work:
+    from transformers import BertConfig, BertForSequenceClassification
+
+    net = BertForSequenceClassification(BertConfig(num_hidden_layers=6))
+    data = Pairs(torch.randint(net.config.vocab_size, (16, 128)), torch.randint(2, (16,)), 4096)
+    return Work(net, data, 8, {"name": "adamw", "lr": 1e-4}, lambda output, y: F.cross_entropy(output.logits, y))
+
+
 def autodeeplab() -> Work:
     import inspect
 
@@ -139,4 +154,4 @@ def make(name: str, tuned: bool = False) -> Work:
         return fine_tuning(name, tuned)
     if name == "48_steps":
         return mlp(48 * 64, epochs=1)
-    return {work.__name__: work for work in (mlp, mlp_sgd, resnet_step, autodeeplab, deepcam, rrdb)}[name]()
+    return {work.__name__: work for work in (mlp, mlp_sgd, resnet_step, vit, bert, autodeeplab, deepcam, rrdb)}[name]()
