@@ -101,7 +101,7 @@ def transformers(rounds: int) -> None:
 
 
 def bitwise(rounds: int) -> None:
-    """A sum of two has no order, so the tree needs more processes. They may share cores, so it is CPU time that counts."""
+    """A sum of two has no order, so the tree needs more processes. They share cores, so CPU time is what counts."""
     if 0 < torch.cuda.device_count() < 4:
         print("The tree of `bitwise` needs four GPUs.\n")
         return
