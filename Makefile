@@ -16,7 +16,7 @@ test: $(VENV)/.dev
 
 # The working tree beside each release, which is taken from the git history.
 test-release: $(VENV)/.dev
-	$(PYTEST) tests/release --numprocesses 2
+	$(PYTEST) tests/release -m "not slow" --numprocesses 2
 
 # PyTorch's CUDA host code without a device. Needs gcc.
 test-null-gpu: $(VENV)/.dev

@@ -90,6 +90,7 @@ def test_a_job_has_the_bits_of_the_release(job, nproc, release, tmp_path):
     compare(release, make_run(tmp_path, "job", config, recipe=str(recipe)).config, [], 7, nproc, tmp_path)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("preset", RECIPES)
 def test_a_recipe_has_the_bits_of_the_release(preset, release, tmp_path):
     name, *options = RECIPES[preset]

@@ -64,6 +64,7 @@ def test_the_small_preset_reaches_the_target_and_stops_there(converged):
     assert summary["val"]["samples"] == 32
 
 
+@pytest.mark.slow
 def test_its_log_passes_in_the_open_division_and_tells_the_truth(converged):
     assert failed_keys(log_path(converged)) == []
     log = records(converged)
