@@ -1,7 +1,7 @@
 """The work of examples/lora.py in the Hugging Face Trainer: with_hugging_face.py FORM TEXT_FILE MAX_TOKENS OUT
 
-FORM is `defaults`, or one of the two ways that its docs advise to spare padding: `by length`, or `flattened`, which is
-the faster. Its optimiser is fused anyway.
+FORM is `defaults` or `flattened`. Of the two ways that its docs advise to spare padding, flattening is faster than
+grouping by length. Its optimiser is fused anyway.
 """
 
 import sys
@@ -35,7 +35,6 @@ def train(form: str, file: Path, max_tokens: int, out: Path) -> None:
         warmup_steps=0.1,
         eval_strategy="epoch",
         report_to=[],
-        train_sampling_strategy="group_by_length" if form == "by length" else "random",
     )
     if form == "flattened":
         collate = transformers.DataCollatorWithFlattening()
