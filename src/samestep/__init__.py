@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from samestep.data.shards.dataset import Shards
     from samestep.engine.trainer import Trainer
     from samestep.errors import InputError, RunError, SampleError, Stopped
-    from samestep.task import Collect, Job, Mean, Phase, Sum, Task
+    from samestep.job import Job
+    from samestep.results import Collect, Mean, Sum
+    from samestep.task import Phase, Task
     from samestep.version import __version__
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
 _HOMES = {
     "cached": "data.cache",
     "current_step": "data.current_step",
+    "Job": "job",
     "Mixture": "data.mixture",
     "Packed": "data.packed",
     "Shards": "data.shards.dataset",
@@ -47,7 +50,8 @@ _HOMES = {
     "Trainer": "engine.trainer",
     "__version__": "version",
     **dict.fromkeys(("InputError", "RunError", "SampleError", "Stopped"), "errors"),
-    **dict.fromkeys(("Collect", "Job", "Mean", "Phase", "Sum", "Task"), "task"),
+    **dict.fromkeys(("Collect", "Mean", "Sum"), "results"),
+    **dict.fromkeys(("Phase", "Task"), "task"),
 }
 
 

@@ -12,8 +12,9 @@ from samestep.fileio.folders import is_folder, list_files, normal_name, visible_
 from samestep.fileio.listing import FileKind, Listing, began_in_format_1
 from samestep.fileio.places import is_url
 from samestep.fileio.text import decode
+from samestep.job import ImportedState
 from samestep.modes import evaluation_mode
-from samestep.task import ImportedState, is_scalar
+from samestep.results import is_scalar
 
 __all__ = [
     "FileKind", "ImportedState", "Listing", "Selection", "abridge", "allow_numpy_floats", "as_text",

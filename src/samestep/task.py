@@ -1,8 +1,7 @@
-"""What a user writes: a task, its phases, the job that gives it data, and the results of evaluation."""
+"""What a user writes: a task and its phases."""
 
 import inspect
-import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,35 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.errors import InputError, SampleError
-
-
-@dataclass(frozen=True, eq=False)
-class Mean:
-    """A weighted mean over the validation set. `value` and `weight` are scalars, or hold one number a sample."""
-
-    value: Tensor | float
-    weight: Tensor | float = 1.0
-
-
-@dataclass(frozen=True, eq=False)
-class Sum:
-    """A tensor or number added up over the validation set, such as a confusion matrix."""
-
-    value: Tensor | float
-
-
-@dataclass(frozen=True, eq=False)
-class Collect:
-    """Records joined in the data set's order: a list, or a tensor whose first dimension counts them."""
-
-    records: Tensor | Sequence[Any]
-
-
-class SumOfLosses(Tensor):
-    """Several phases' losses for a validation batch. Over the whole set, each of the `parts` has its own weights."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    parts: list[Tensor | Mean]
+from samestep.results import LossResult, Mean, SumOfLosses
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +46,7 @@ class Phase:
             raise InputError(f"Phase '{self.name}' needs a torch.nn.Module and a function: Phase(name, module, loss).")
         if self.every < 1 or self.after < 0 or (self.before is not None and self.before < self.after):
             raise InputError(f"Phase '{self.name}' would never run: it needs every >= 1 and 0 <= after <= before.")
-        _check_functions(self, f"Phase '{self.name}'")
+        check_functions(self, f"Phase '{self.name}'")
         if self.encode is not None and (not callable(self.encode) or _takes_outputs(self.loss)):
             raise InputError(f"Phase '{self.name}' needs the functions encode(batch) and loss(encoded).")
 
@@ -91,7 +62,7 @@ def _takes_outputs(function: Callable[..., Any]) -> bool:
     return parameters[1].name == "outputs" or parameters[1].default is inspect.Parameter.empty
 
 
-def _check_functions(owner: "Phase | Job", title: str) -> None:
+def check_functions(owner: object, title: str) -> None:
     examples = {
         "optimizer": "lambda module: torch.optim.AdamW(module.parameters())",
         "schedule": "lambda step, total_steps: 1 - step / total_steps",
@@ -111,58 +82,12 @@ def loss_arguments(phase: Phase, batch: Any, outputs: dict[str, Any]) -> tuple[A
     return (batch, dict(outputs)) if phase._takes_outputs else (batch,)
 
 
-def compute_loss(phase: Phase, batch: Any, outputs: dict[str, Any]) -> "LossResult":
+def compute_loss(phase: Phase, batch: Any, outputs: dict[str, Any]) -> LossResult:
     """With `batch` as the whole batch."""
     arguments = loss_arguments(phase, batch, outputs)
     return LossResult(
         phase.loss(*arguments) if phase.encode is None else phase.loss(phase.encode(*arguments)), phase.name
     )
-
-
-class LossResult:
-    """What a loss returned, checked and taken apart."""
-
-    __slots__ = ("gather", "loss", "outputs", "scalars", "sums", "weight")
-    _RESERVED = frozenset(("step", "split", "lr", "grad_norm", "loss_scale", "samples_seen"))
-
-    def __init__(self, returned: Any, phase: str) -> None:
-        parts = dict(returned.items()) if isinstance(returned, Mapping) else {"loss": returned}
-        loss = parts.pop("loss", None)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise InputError(
-                f"The loss of phase '{phase}' must be a tensor with one element, or a dict with one under 'loss'; "
-                f"found {found}. Return the mean over the batch."
-            )
-        self.loss: Tensor = loss.reshape(()) if loss.dim() else loss
-        self.weight: Tensor | float | None = parts.pop("weight", None)
-        self.outputs: dict[str, Any] | None = parts.pop("outputs", None)
-        self.sums: dict[str, Any] | None = parts.pop("sums", None)
-        self.gather: dict[str, Any] | None = parts.pop("gather", None)
-        self.scalars: dict[str, Any] = {}
-        if returned is not loss:
-            self._check(parts, phase)
-
-    def _check(self, rest: dict[str, Any], phase: str) -> None:
-        for name in ("outputs", "sums", "gather"):
-            if not isinstance(getattr(self, name), Mapping | None):
-                raise InputError(f"Phase '{phase}' must return '{name}' as a dict from names to tensors.")
-        if self.weight is not None and not is_scalar(self.weight):
-            raise InputError(f"Phase '{phase}' must return one number as 'weight', such as its count of tokens.")
-        # Anything else, such as the logits in a Hugging Face output, is not for the log.
-        self.scalars = {
-            name: value.reshape(()) if isinstance(value, Tensor) else value
-            for name, value in rest.items()
-            if is_scalar(value)
-        }
-        if taken := self._RESERVED.intersection(self.scalars):
-            raise InputError(f"Phase '{phase}' returns '{min(taken)}', a name that the log uses itself. Rename it.")
-
-
-def is_scalar(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.numel() == 1
-    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
 @dataclass
@@ -303,124 +228,10 @@ class Task(nn.Module):
 
     def log_value(self, name: str, value: Tensor | float) -> None:
         """From `before_step` or `after_update`: a number that train lines show as it last stood."""
-        if name in LossResult._RESERVED or name == "loss":
+        if name in LossResult.RESERVED or name == "loss":
             raise InputError(f"log_value('{name}'): the log uses this name itself. Choose another.")
         if (values := context_of(self).latest_values) is not None:
             if isinstance(value, Tensor) and value.is_cuda:  # it is read with the next train line
                 values[name] = value.detach().reshape(()).clone()
             else:
                 values[name] = value if type(value) is int else float(value)
-
-
-@dataclass(frozen=True, eq=False)
-class ImportedState:
-    """Where another program's run had got to. `Job.initialize` loads its weights."""
-
-    step: int
-    samples_seen: int | None = None
-    optimizers: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-    """By phase and parameter name, the entries of `torch.optim`'s SGD or Adam."""
-    average: dict[str, Any] = field(default_factory=dict)
-    """Any part of the EMA's state dict."""
-    rates: dict[str, float] = field(default_factory=dict)
-    """By phase, the rate that it had reached."""
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    """A task with its data sets. Without `train` it is only evaluated. A dict as `val` is logged as `NAME/result`.
-
-    `collate` is by default PyTorch's, which here also takes dataclasses, `None`, and objects with a method `to`.
-    """
-
-    task: Task
-    train: Any = None
-    val: Any = None
-    collate: Callable[[list[Any]], Any] | None = None
-    _: KW_ONLY
-    metadata: Mapping[str, Any] = field(default_factory=dict)
-    """Plain values, such as class names, for the header of every model file. A resume checks them."""
-    observer: Callable[[dict[str, Any]], None] | None = None
-    """Told of the run's start, each line of `metrics.jsonl`, each evaluation's start, and the end, on rank 0."""
-    initialize: Callable[[], object] | None = None
-    """Loads pretrained weights or the like. It is not called when a run's own weights are about to be loaded."""
-    adapt_weights: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
-    """Renames the keys of the state dict that `init_from` has read, if they are those of another program."""
-    sort_key: Callable[[int], Any] | None = None
-    """From a training sample's index alone to, say, its length. Each batch is sorted by it before it is cut up."""
-    sample_weights: Any = None
-    """A number for each training sample. Samples are then drawn with replacement, in proportion to it."""
-    unit: str | None = None
-    """What the loss's `weight` counts, such as "tokens". The speed is then also given in those."""
-    harmless_options: Sequence[str] = ()
-    """The recipe's options that do not alter the steps, and so may change on resume. Dots lead into nested ones."""
-    optimizer: Callable[[nn.Module], Any] | None = None
-    """From a phase's module, placed and sharded, to its optimiser or a list of them."""
-    schedule: Callable[[int, int], float] | None = None
-    """From the steps done and the run's length to a factor on each group's own rate."""
-    tokenizer: Any = None
-    """A Hugging Face tokenizer, processor or tokenizer's name, which `export` puts into the model's folder."""
-    test: Any = None
-    """A data set, or a dict of several, that is scored once, at the end, with the best weights."""
-    monitor_in_place_of: Mapping[str, str] = field(default_factory=dict)
-    """Internal. For an `eval.monitor` that a preset names and this job does not give, the value to take."""
-    fill: Callable[[nn.Module], object] | None = None
-    """For a task that was built on the meta device. It is called with each module, after that has reset itself."""
-    import_state: Callable[[int], ImportedState | None] | None = None
-    """Internal. Given the steps in an epoch, it says where a new run is to begin."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.task, Task):
-            raise InputError(f"A Job's task must subclass samestep.Task; {type(self.task).__name__} does not.")
-        members = {*self.task._modules, *self.task._buffers, *self.task._parameters}
-        members |= {"step"} if not isinstance(self.task.step, int) else set()
-        members |= {"ema"} if not isinstance(self.task.ema, Task | None) else set()
-        if taken := members & {"step", "total_steps", "ema"}:
-            raise InputError(f"samestep sets `self.{min(taken)}` on a task. Give yours another name.")
-        _check_functions(self, "A Job")
-        if not (isinstance(self.tokenizer, str | None) or hasattr(self.tokenizer, "save_pretrained")):
-            raise InputError(f"A Job's tokenizer needs save_pretrained, which a {type(self.tokenizer).__name__} lacks.")
-        if self.unit is not None and not (isinstance(self.unit, str) and self.unit.isidentifier()):
-            raise InputError(f"A Job's unit is one word, such as 'tokens', not {self.unit!r}.")
-        if isinstance(self.harmless_options, str):
-            raise InputError(f"A Job's harmless_options is a list of names, such as [{self.harmless_options!r}].")
-        if self.train is None and not validation_sets(self):
-            raise InputError("A Job needs data: give it train=, val= or both.")
-        for name, dataset in validation_sets(self).items():
-            _check_dataset(dataset, f"validation set '{name}'" if name else "validation set")
-        for dataset in self.test.values() if isinstance(self.test, Mapping) else [self.test] * (self.test is not None):
-            _check_dataset(dataset, "test set")
-        if self.train is not None:
-            _check_dataset(self.train, "training set")
-        try:
-            json.dumps(dict(self.metadata), allow_nan=False)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"A Job's metadata must hold only text, numbers, lists and dicts: {error}.") from None
-
-
-def validation_sets(job: Job) -> dict[str, Any]:
-    """By name; a single one has the empty name."""
-    if isinstance(job.val, Mapping):
-        return {str(name): dataset for name, dataset in job.val.items()}
-    return {} if job.val is None else {"": job.val}
-
-
-def is_stream(dataset: Any) -> bool:
-    """Whether it can only be read from its start."""
-    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    return isinstance(dataset, torch.utils.data.IterableDataset) or (isinstance(dataset, Iterable) and not is_indexed)
-
-
-def _check_dataset(dataset: Any, role: str) -> None:
-    found = f"The {role} is a {type(dataset).__name__}."
-    if isinstance(dataset, torch.utils.data.DataLoader):
-        raise InputError(f"{found} samestep makes the batches itself, so it needs the data set, and not a loader.")
-    is_used_up = isinstance(dataset, Iterator) and type(dataset).__module__ in ("builtins", "itertools", "_io")
-    if is_used_up or isinstance(dataset, set | frozenset):
-        raise InputError(f"{found} A run must be able to read it again in the same order: give it a data set.")
-    if is_stream(dataset) or getattr(dataset, "is_prepared_later", False):
-        return
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise InputError(f"{found} A data set needs __len__ and __getitem__, or else __iter__.")
-    if len(dataset) == 0:
-        raise InputError(f"The {role} is empty.")

@@ -18,7 +18,7 @@ from samestep.engine.scale import GradientScale
 from samestep.engine.update import GradientNorms
 from samestep.parallel import tree
 from samestep.parallel.parallelism import Parallelism
-from samestep.task import LossResult
+from samestep.results import LossResult
 from thread_world import CPU, on_ranks, one_process
 
 ROWS = torch.randn(40, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samestep
-from samestep.task import ImportedState
+from samestep.job import ImportedState
 
 X = torch.linspace(-1, 1, 12).reshape(4, 3)
 

@@ -26,7 +26,8 @@ import samestep
 from gpu import null_gpu, presets
 from gpu.networks import gpt2
 from samestep.data.batches import collate, detached, map_tensors, to_device
-from samestep.task import LossResult, loss_arguments
+from samestep.results import LossResult
+from samestep.task import loss_arguments
 
 GPU = torch.device("cuda", 0)
 IS_REHEARSAL = null_gpu.IS_ACTIVE

@@ -55,8 +55,8 @@ class EvalCommand(TrainCommand):
         from samestep.engine.as_begun import as_begun
         from samestep.engine.session import Session
         from samestep.engine.stored import Stored
+        from samestep.job import validation_sets
         from samestep.runs.sample_results import SampleResults
-        from samestep.task import validation_sets
 
         with world.together():
             found = self._find_files() if world.is_first else ({}, 0, 0)

@@ -14,10 +14,10 @@ from samestep.config.schema import Config
 from samestep.engine.backend_flags import BackendFlags
 from samestep.errors import InputError
 from samestep.fileio.listing import building
+from samestep.job import Job
 from samestep.launch.resources import choose_workers_and_threads, tune_allocator
 from samestep.parallel.world import World
 from samestep.randomness import seed_for_build
-from samestep.task import Job
 
 _HEAVY_IMPORT = re.compile(r"^(?:import|from) (torchvision|timm)\b", re.MULTILINE)
 

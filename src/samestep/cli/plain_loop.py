@@ -17,7 +17,8 @@ from samestep.engine import joining
 from samestep.engine.run import Run
 from samestep.engine.side_results import join_records
 from samestep.engine.state import TrainState
-from samestep.task import LossResult, Phase, compute_loss, is_active, loss_arguments
+from samestep.results import LossResult
+from samestep.task import Phase, compute_loss, is_active, loss_arguments
 
 RATE, CLIP_NORM = 0.01, 1.0
 

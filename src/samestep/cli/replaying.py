@@ -27,10 +27,11 @@ from samestep.engine.rehearsal import Outcome, Rehearsal, Saved
 from samestep.engine.state import non_finite_parameters
 from samestep.engine.stored import Stored
 from samestep.errors import FAILED, FINISHED, InputError, RunError, SampleError, suggest
+from samestep.job import Job, is_stream
 from samestep.logs.console import Display, Position
 from samestep.parallel.world import World, raised_everywhere, with_marks_of
 from samestep.runs import outputs
-from samestep.task import Job, is_active, is_stream
+from samestep.task import is_active
 
 if TYPE_CHECKING:
     from samestep.cli.replay import ReplayCommand

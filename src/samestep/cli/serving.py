@@ -17,6 +17,7 @@ from samestep.config.draft import Draft
 from samestep.config.presets import recipe_names
 from samestep.config.recipe import check_options, import_file, import_module
 from samestep.errors import BAD_INPUT, FINISHED, InputError, abridge
+from samestep.job import Job
 from samestep.logs.console import show_messages
 from samestep.parallel.devices import choose_device
 from samestep.processes import RankInfo
@@ -27,7 +28,6 @@ from samestep.runs.prediction import Prediction, find_inputs
 from samestep.runs.saved_run import SavedRun
 from samestep.runs.whole_weights import whole_weights
 from samestep.serving import Exports, Predictor, SavedModel
-from samestep.task import Job
 
 logger = logging.getLogger(__name__)
 

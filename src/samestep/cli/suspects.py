@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
-    from samestep.task import Job
+    from samestep.job import Job
 
 Survey = dict[str, tuple[bool, object]]
 """By name: whether it is a generator, and a fingerprint of its value."""

@@ -62,7 +62,7 @@ class Attempt(TrainCommand):
         from torch.utils.data import Subset
 
         from samestep.data.streams.validation import as_map_style
-        from samestep.task import validation_sets
+        from samestep.job import validation_sets
 
         job, count = spec.job, self.val_samples
         whole = {name: as_map_style(data) for name, data in validation_sets(job).items()}

@@ -20,11 +20,11 @@ from samestep.data.mixture import Mixture
 from samestep.data.order import DataOrder
 from samestep.data.sequences import Arrangement, Repeating, Weighted
 from samestep.errors import InputError
+from samestep.job import Job, is_stream, validation_sets
 from samestep.pace import Pace, Place
 from samestep.parallel import tree
 from samestep.parallel.world import World
 from samestep.randomness import derive
-from samestep.task import Job, is_stream, validation_sets
 
 logger = logging.getLogger(__name__)
 

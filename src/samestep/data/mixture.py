@@ -16,8 +16,8 @@ from samestep.data.permutation import Ints, occurrences
 from samestep.data.reading import file_of
 from samestep.data.sequences import Arrangement, Sequence
 from samestep.errors import InputError, abridge
+from samestep.job import is_stream
 from samestep.randomness import derive
-from samestep.task import is_stream
 
 if TYPE_CHECKING:
     from samestep.parallel.world import World

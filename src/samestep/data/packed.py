@@ -23,8 +23,8 @@ from samestep.data.shards.dataset import Shards
 from samestep.data.shards.index import Index, make_together
 from samestep.data.shards.tokens import TokenShard
 from samestep.errors import InputError, SampleError
+from samestep.job import is_stream
 from samestep.parallel import tree
-from samestep.task import is_stream
 
 if TYPE_CHECKING:
     from samestep.parallel.world import World

@@ -13,12 +13,12 @@ from samestep.engine import layout
 from samestep.engine.phases import PhaseState
 from samestep.engine.update import UpdateResult
 from samestep.errors import InputError, abridge
+from samestep.job import Job, validation_sets
 from samestep.logs import machine
 from samestep.optim.optimizer import NamedOptimizer
 from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.parallel.shards import is_sharded, local_part
 from samestep.parallel.world import World
-from samestep.task import Job, validation_sets
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)

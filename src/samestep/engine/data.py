@@ -24,11 +24,11 @@ from samestep.data.streams.splitting import choose_lanes
 from samestep.data.streams.validation import ReadThrough
 from samestep.engine.run import RunSpec
 from samestep.errors import InputError
+from samestep.job import Job, is_stream, validation_sets
 from samestep.pace import ENDLESS, Pace, Stage
 from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.parallel.world import World
 from samestep.settings import flatten
-from samestep.task import Job, is_stream, validation_sets
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ from samestep.parallel.exchange import Exchange, LocalSum, Terms, add_terms
 from samestep.parallel.overlap import sending_early
 from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.parallel.shards import is_sharded
+from samestep.results import LossResult
 from samestep.strides import dense_strides
-from samestep.task import LossResult
 
 
 class MicroBatchLoss(NamedTuple):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from samestep.checkpoint.weights import load_into
 from samestep.engine.state import TrainState
 from samestep.errors import InputError
+from samestep.job import ImportedState, Job
 from samestep.optim.optimizer import Optimizer
 from samestep.parallel.parallelism import Parallelism
-from samestep.task import ImportedState, Job
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)

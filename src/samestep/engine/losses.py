@@ -11,7 +11,8 @@ from torch.overrides import has_torch_function_unary
 from samestep.data.source import MicroBatch
 from samestep.engine.scale import GradientScale
 from samestep.parallel.parallelism import Parallelism
-from samestep.task import LossResult, Phase, Task, loss_arguments
+from samestep.results import LossResult
+from samestep.task import Phase, Task, loss_arguments
 
 Seed = Callable[..., None]
 Autocast = Callable[[], AbstractContextManager[Any]]

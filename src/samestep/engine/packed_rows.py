@@ -17,8 +17,8 @@ from samestep.data.indexed import contains
 from samestep.data.packed import Packed
 from samestep.engine.trial import Trial
 from samestep.errors import InputError
+from samestep.job import Job, validation_sets
 from samestep.modes import evaluation_mode
-from samestep.task import Job, validation_sets
 
 logger = logging.getLogger(__name__)
 

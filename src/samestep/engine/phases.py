@@ -24,11 +24,12 @@ from samestep.engine.scale import GradientScale
 from samestep.engine.update import GradientNorms, Stepper
 from samestep.engine.whole_batch import WholeBatchLosses
 from samestep.errors import InputError, suggest
+from samestep.job import Job
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.schedules import Plateau, Rates, rates_from_function, rates_from_settings
 from samestep.parallel.parallelism import Parallelism
 from samestep.patterns import check_patterns
-from samestep.task import Job, Phase, Task, has_hook, is_active, needs_verdict
+from samestep.task import Phase, Task, has_hook, is_active, needs_verdict
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)

@@ -26,13 +26,14 @@ from samestep.engine.state import load_modes, load_module
 from samestep.engine.stored import Stored
 from samestep.engine.trial import Trial, lazy_weights
 from samestep.errors import InputError
+from samestep.job import Job
 from samestep.modes import start_training_mode
 from samestep.optim.ema import copy_for_average
 from samestep.optim.shared_weights import frozen_in_both
 from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.parallel.shards import default_units, is_sharded
 from samestep.parallel.world import World
-from samestep.task import Job, Phase, Task, context_of, has_hook
+from samestep.task import Phase, Task, context_of, has_hook
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)

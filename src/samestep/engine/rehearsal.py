@@ -24,10 +24,10 @@ from samestep.engine.step import train_step
 from samestep.engine.stored import Stored
 from samestep.engine.update import UpdateResult
 from samestep.errors import RunError
+from samestep.job import Job
 from samestep.launch.resources import default_cache_bytes
 from samestep.logs.media import MediaBuffer
 from samestep.parallel.world import World
-from samestep.task import Job
 
 
 class Saved(NamedTuple):

@@ -9,8 +9,8 @@ from samestep.config.schema import Config
 from samestep.data.assignment import DataAssignment
 from samestep.engine.run import RunSpec
 from samestep.errors import InputError
+from samestep.job import Job, validation_sets
 from samestep.optim.schedules import follows_run_length
-from samestep.task import Job, validation_sets
 from samestep.units import RunSize
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ from samestep.data.assignment import Split
 from samestep.data.source import BatchSource
 from samestep.engine.backend_flags import BackendFlags
 from samestep.engine.evaluation.evaluator import Evaluator
+from samestep.job import Job
 from samestep.parallel.parallelism import Parallelism
 from samestep.parallel.world import World
 from samestep.stopwatch import Stopwatch
-from samestep.task import Job
 from samestep.units import RunSize
 
 

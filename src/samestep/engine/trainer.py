@@ -16,11 +16,11 @@ from samestep.engine.run import RunSpec
 from samestep.engine.session import Session
 from samestep.errors import InputError
 from samestep.fileio.places import absolute_place
+from samestep.job import Job, validation_sets
 from samestep.launch.launchers import find_rank_info
 from samestep.logs.console import show_messages
 from samestep.parallel.world import connect
 from samestep.processes import RankInfo
-from samestep.task import Job, validation_sets
 
 
 class Trainer:

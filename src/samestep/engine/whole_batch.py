@@ -28,7 +28,8 @@ from samestep.engine.scale import GradientScale
 from samestep.errors import InputError
 from samestep.parallel.parallelism import FullySharded, Parallelism
 from samestep.parallel.shards import is_sharded
-from samestep.task import LossResult, Phase, Task, context_of, loss_arguments
+from samestep.results import LossResult
+from samestep.task import Phase, Task, context_of, loss_arguments
 
 _MOST_CHANGE = 0.02  # of an encoding that is repeated; GPUs round differently each time, but another dropout does more
 

@@ -17,13 +17,14 @@ from samestep.data.streams.validation import as_map_style
 from samestep.engine.packed_rows import turn_off_caches
 from samestep.errors import InputError, SampleError, abridge, suggest
 from samestep.fileio.folders import list_files
+from samestep.job import Job, is_stream, validation_sets
 from samestep.optim.ema import copy_for_average
 from samestep.optim.shared_weights import frozen_in_both
 from samestep.runs import hugging_face
 from samestep.runs.saved_run import SavedRun
 from samestep.runs.whole_weights import filling, initialize, whole_weights
 from samestep.serving import Answer, Exports, Predictor, SavedModel, Traceable
-from samestep.task import Job, Task, context_of, is_stream, validation_sets
+from samestep.task import Task, context_of
 
 logger = logging.getLogger(__name__)
 

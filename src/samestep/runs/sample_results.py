@@ -8,8 +8,9 @@ from torch import Tensor
 
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.errors import InputError
+from samestep.job import Job, validation_sets
 from samestep.recipes.common.review import Review
-from samestep.task import Collect, Job, Mean, validation_sets
+from samestep.results import Collect, Mean
 
 _KEPT = "samestep: each sample's "
 

@@ -13,11 +13,11 @@ from samestep.checkpoint.loading import rebuild_from
 from samestep.checkpoint.settings import InitSettings
 from samestep.checkpoint.weights import read_weights
 from samestep.engine.meta import MetaWeights
+from samestep.job import Job
 from samestep.parallel.world import World
 from samestep.processes import RankInfo
 from samestep.randomness import seed_generators
 from samestep.runs.saved_run import SavedRun
-from samestep.task import Job
 
 
 def initialize(job: Job, run: SavedRun) -> None:

@@ -6,7 +6,7 @@ from samestep.data.indexed import IndexedData, SourceError
 from samestep.data.streams.lanes import CHUNK, Chunk, Lane
 from samestep.data.streams.splitting import check_same_everywhere, refuse_split_by_rank
 from samestep.errors import InputError
-from samestep.task import is_stream
+from samestep.job import is_stream
 
 if TYPE_CHECKING:
     from samestep.parallel.world import World

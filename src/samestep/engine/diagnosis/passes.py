@@ -22,7 +22,7 @@ from samestep.engine.rehearsal import Rehearsal
 from samestep.engine.repeating import copy_of
 from samestep.engine.update import Stepper
 from samestep.errors import RunError
-from samestep.task import LossResult
+from samestep.results import LossResult
 
 Around = Callable[[], contextlib.AbstractContextManager[Any]]
 

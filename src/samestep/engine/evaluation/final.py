@@ -17,9 +17,10 @@ from samestep.data.indexed import prepare
 from samestep.data.streams.validation import as_map_style
 from samestep.engine.evaluation.evaluator import Evaluation, Evaluator
 from samestep.engine.flags import StepFlags
+from samestep.job import Job, validation_sets
 from samestep.parallel.shards import is_sharded
 from samestep.parallel.world import World
-from samestep.task import Job, Task, validation_sets
+from samestep.task import Task
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from samestep.data.batches import on_cpu
 from samestep.engine.side_results import join_records
 from samestep.errors import InputError
-from samestep.task import Collect, Mean, Sum, SumOfLosses
+from samestep.results import Collect, Mean, Sum, SumOfLosses
 
 
 @dataclass
