@@ -140,11 +140,13 @@ class Loop:
             self._skipped_updates.check_something_was_learnt()
             self._evaluate()
         is_finished = self._is_over() and not self._awaits_evaluation()
-        self._save(in_background=False)
         self._stopwatch.switch("saving")
-        self._save_weights(store.MODEL, "live", in_background=False)
-        if self._state.ema is not None:
-            self._save_weights(store.EMA, "ema", in_background=False)
+        self._world.watchdog.beat("saving")
+        with self._state.hashing_base_once(self._run.parallelism):
+            self._save(in_background=False)
+            self._save_weights(store.MODEL, "live", in_background=False)
+            if self._state.ema is not None:
+                self._save_weights(store.EMA, "ema", in_background=False)
         self._world.raise_failures()
         is_finished = is_finished and self._test()
         self.stop_reason = None if is_finished else self._flags.stop_reason

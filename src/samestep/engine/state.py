@@ -55,6 +55,7 @@ class TrainState:
     tuning: Tuning
     decisions: dict[str, Any] = field(default_factory=dict)
     """Choices that were made once, at the run's first start, and that a resume reuses."""
+    _known_left_out: dict[str, LeftOut] | None = None
 
     @property
     def step(self) -> int:
@@ -113,7 +114,18 @@ class TrainState:
         """A collective."""
         return self._weights(which, parallelism, self._left_out(parallelism))
 
+    @contextlib.contextmanager
+    def hashing_base_once(self, parallelism: Parallelism) -> Iterator[None]:
+        """A collective, around saves between which none of the user's code runs."""
+        self._known_left_out = self._left_out(parallelism)
+        try:
+            yield
+        finally:
+            self._known_left_out = None
+
     def _left_out(self, parallelism: Parallelism) -> dict[str, LeftOut]:
+        if self._known_left_out is not None:
+            return self._known_left_out
         return frozen_base.unchanged(self.task, self.ema.module if self.ema else None, self.decisions, parallelism)
 
     def _weights(self, which: str, parallelism: Parallelism, left_out: dict[str, LeftOut]) -> Encoded:
