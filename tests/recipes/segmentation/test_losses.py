@@ -63,6 +63,16 @@ def test_the_task_takes_ohems_count_from_the_real_batch(folders, tiny_job):
     torch.testing.assert_close(job.task.loss(batch)["loss"], each.flatten().topk(3 * 33 * 33 // 16 + 1).values.mean())
 
 
+@pytest.mark.parametrize(("crop", "stride"), [(33, 2), (33, 4), (33, 3), ((32, 33), 2)])
+@pytest.mark.parametrize("network", [{}, {"backbone": "timm/test_resnet", "pretrained": False}])
+def test_a_strided_loss_is_that_of_those_pixels(folders, tiny_job, network, crop, stride):
+    job = tiny_job(folders, criterion="cross_entropy", dropout=(0, 0), crop_size=crop, loss_stride=stride, **network)
+    batch = job.collate([job.train[0], job.train[1]])
+    logits, labels = job.task.net(job.task.normalize(batch["image"], batch["extent"])), batch["label"].long()
+    logits, labels = (each[..., ::stride, ::stride] for each in (logits, labels))
+    torch.testing.assert_close(job.task.loss(batch)["loss"], F.cross_entropy(logits, labels, ignore_index=255))
+
+
 @pytest.mark.parametrize("balance", [0, 0.5, 1])
 def test_cross_entropy_equals_pytorchs_with_class_weights(folders, tiny_job, balance):
     job = tiny_job(folders, criterion="cross_entropy", class_balance=balance, dropout=(0, 0), crop_size=64)

@@ -17,6 +17,15 @@ def resize(x: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(x, tuple(size), mode="bilinear", align_corners=True)
 
 
+def resize_strided(x: Tensor, size: Sequence[int], stride: int) -> Tensor:
+    """Every `stride`th pixel of `resize`. If those include the corners, no others are computed."""
+    if stride == 1:
+        return resize(x, size)
+    if any((side - 1) % stride for side in size):
+        return resize(x, size)[..., ::stride, ::stride]
+    return resize(x, [(side - 1) // stride + 1 for side in size])
+
+
 def _surely_equal(side: int | torch.SymInt, other: int | torch.SymInt) -> bool:
     """In a graph that is exported for any size, sides are formulas, and those of the example must not decide."""
     return (

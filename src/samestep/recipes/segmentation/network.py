@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.recipes.segmentation.architecture import TAPPED_CELL, Architecture
-from samestep.recipes.segmentation.layers import Layers, chain, conv, resize, scaled_size
+from samestep.recipes.segmentation.layers import Layers, chain, conv, resize, resize_strided, scaled_size
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,11 @@ class AutoDeepLab(nn.Module):
         self.aspp = Aspp(layers, outputs[-1], widths.aspp, head)
         self.decoder = Decoder(layers, outputs[2 + TAPPED_CELL], widths, num_classes, head.dropout)
 
-    def forward(self, images: Tensor, drop_rate: float = 0.0) -> Tensor:
-        """Logits at the size of the normalised `images`. `drop_rate` is the last cell's; earlier cells drop less."""
+    def forward(self, images: Tensor, drop_rate: float = 0.0, stride: int = 1) -> Tensor:
+        """Logits for every `stride`th pixel of the normalised `images`.
+
+        `drop_rate` is the last cell's; earlier cells drop less.
+        """
         earlier = self.stem[1](self.stem[0](images))
         last = self.stem[2](earlier)
         for index, cell in enumerate(self.cells):
@@ -151,4 +154,4 @@ class AutoDeepLab(nn.Module):
             if index == TAPPED_CELL:
                 tapped = last
         # Softmax and the losses want whole planes, and the logits are cheap to rearrange while they are small.
-        return resize(self.decoder(self.aspp(last), tapped).contiguous(), images.shape[-2:])
+        return resize_strided(self.decoder(self.aspp(last), tapped).contiguous(), images.shape[-2:], stride)

@@ -92,8 +92,8 @@ class Pyramid(nn.Module):
             layer.training = False  # a frozen batch norm keeps its statistics
         return self
 
-    def forward(self, images: Tensor, drop_rate: float = 0.0) -> Tensor:
-        """`drop_rate` is Auto-DeepLab's, and has no effect here."""
+    def forward(self, images: Tensor, drop_rate: float = 0.0, stride: int = 1) -> Tensor:
+        """Logits for every `stride`th pixel. `drop_rate` is Auto-DeepLab's, and has no effect here."""
         height, width = images.shape[-2:]
         # With whole cells at every level, the maps line up in the same way at any size.
         images = F.pad(images, (0, -width % self._stride, 0, -height % self._stride))
@@ -103,7 +103,7 @@ class Pyramid(nn.Module):
         logits = self.decoder(features)
         if self._class_prior and not self.training:  # training favours the rare classes, which are then over-predicted
             logits = logits + self._class_prior * self.log_prior
-        return F.interpolate(logits, images.shape[-2:], mode="bilinear")[..., :height, :width]
+        return F.interpolate(logits, images.shape[-2:], mode="bilinear")[..., :height:stride, :width:stride]
 
     def load_backbone(self, weights: Path | None = None) -> None:
         """Through timm, which knows each network's older keys, but passes over weights that a file lacks."""

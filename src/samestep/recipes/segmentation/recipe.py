@@ -99,6 +99,7 @@ def build(
     weights: Path | None = None,
     freeze: Share = 0.0,
     class_prior: Share = 0.0,
+    loss_stride: Count = 1,
 ) -> samestep.Job:
     """docs/segmentation.md describes each option."""
     options = dict(locals())  # `make_network` takes its own from these, as it does from a saved run's
@@ -130,7 +131,9 @@ def build(
         if palette is None:
             warn_of_shifting_palettes(sets["train"].source)
 
-    objective = Objective(criterion, ohem_threshold, ohem_min_share, class_balance, dice_weight, drop_path_keep)
+    objective = Objective(
+        criterion, ohem_threshold, ohem_min_share, class_balance, dice_weight, drop_path_keep, loss_stride
+    )
     pictured = {number * len(sets["val"]) // overlays for number in range(overlays)} if "val" in sets else set()
     scoring = Scoring(layout.classes, unscored, eval_scales, eval_flip, pictured)
     net, notes = make_network(options, architecture, len(layout.classes)), Notes()

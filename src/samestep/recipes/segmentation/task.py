@@ -29,6 +29,7 @@ class Objective:
     class_balance: float = 0.0
     dice_weight: float = 0.0
     drop_path_keep: float = 1.0
+    stride: int = 1
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,13 @@ class Segment(samestep.Task):
         return pixels.movedim(-1, 1)
 
     def loss(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        objective, labels = self.objective, batch["label"].long()
+        objective = self.objective
+        labels = batch["label"][:, :: objective.stride, :: objective.stride].long()
         if self.notes is not None and self.notes.wants_batch:
             self.notes.wants_batch = False
             self.notes.batch = tuple(batch[key][:_MOST_SHOWN].cpu().clone() for key in ("image", "label"))
         drop_rate = (1 - objective.drop_path_keep) * min(1, self.step / max(self.total_steps, 1))
-        logits = self.net(self.normalize(batch["image"], batch.get("extent")), drop_rate)
+        logits = self.net(self.normalize(batch["image"], batch.get("extent")), drop_rate, objective.stride)
         logits = scoring.at_least_float32(logits)
         each = losses.pixel_losses(logits, labels)
         result = {}

@@ -31,7 +31,7 @@ _LEAST_QUERY_AREA = 0.25
 
 
 def _as_tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255
+    return torch.from_numpy((np.asarray(image) / np.float32(255)).transpose(2, 0, 1))
 
 
 def _open_for_crops(path: Path, size: int, min_area: float) -> Image.Image:
