@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 from harness import GAN, NOISY, Command, Run, assert_same_bits, make_run, real_data
+from samestep.config.draft import read_source
+from samestep.config.format_1_presets import as_in_format_1
 
 pytestmark = pytest.mark.release
 
@@ -111,6 +113,27 @@ def test_a_run_keeps_what_its_preset_now_leaves_to_the_machine(release, tmp_path
     release.command(["samestep", *words, "--out", "cut", "--stop-at", 1], tmp_path).expect(75)
     Command([*words, "--out", "cut"], tmp_path).expect(0, "Resuming from step 1.")
     assert_same_bits(Run(tmp_path / "cut"), Run(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("name", ["audio-quantizer", "byol", "climate", "forecasting", "segmentation"])
+@pytest.mark.parametrize("overrides", [[], ["epochs=2", "optimizer.lr=0.1"], ["optimizer=sgd", "schedule=constant"]])
+def test_a_preset_that_has_changed_can_be_read_as_it_was(name, overrides, release):
+    file = next(release.root.glob(f"src/samestep/recipes/*/presets/{name}/small.yaml"))
+    now = read_source(f"{name}/small", overrides)
+    assert (as_in_format_1(now) or now).values == read_source(str(file), overrides).values
+    assert as_in_format_1(read_source(str(file), overrides)) is None
+
+
+def test_a_run_keeps_the_preset_that_it_began_with(release, tmp_path):
+    words = ["train", "segmentation/small", f"options.data={real_data('streets')}", "options.val_split=null"]
+    words += ["eval={every: null}", "steps=3", "checkpoint.keep_every=1", *SMALL_BATCH, "device=cpu", "--out"]
+    release.command(["samestep", *words, "whole"], tmp_path).expect(0)
+    cut = killed_at(whole := Run(tmp_path / "whole"), 1, tmp_path / "cut")
+    Command([*words, "cut", "--stop-at", 2], tmp_path).expect(75, "Resuming from step 1.")
+    Command([*words, "cut"], tmp_path).expect(0, "Resuming from step 2.")
+    assert_same_bits(cut, whole)
+    shutil.rmtree(whole.out / "checkpoints")
+    Command([*words, "whole"], tmp_path).expect(0, "has already finished")
 
 
 def test_a_run_of_the_release_keeps_the_file_endings_that_it_began_with(release, tmp_path):

@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from samestep.engine.backend_flags import BackendFlags
 from samestep.errors import InputError
 from samestep.fileio.listing import building
 from samestep.job import Job
+from samestep.launch.importing import collecting_rarely
 from samestep.launch.resources import choose_workers_and_threads, tune_allocator
 from samestep.parallel.world import World
 from samestep.randomness import seed_for_build
@@ -40,7 +40,7 @@ class BuiltJob(NamedTuple):
     options: dict[str, Any]
     """As plain values, with the defaults."""
     defaulted_options: frozenset[str]
-    build_as_format_1: Callable[[], Job] | None
+    had_other_data_in_format_1: bool
 
 
 def build_job(draft: Draft, config: Config, world: World) -> BuiltJob:
@@ -59,12 +59,12 @@ def build_job(draft: Draft, config: Config, world: World) -> BuiltJob:
 def call_recipe(draft: Draft, config: Config, *, as_format_1: bool = False) -> BuiltJob:
     recipe = config.recipe or ""
     seed_for_build(config.seed)  # a module may draw its data as it is imported
-    function = import_recipe(recipe, draft)
+    with collecting_rarely():
+        function = import_recipe(recipe, draft)
     arguments, record = check_options(function, draft)
     seed_for_build(config.seed)
     with building(as_format_1=as_format_1) as rules:
         job = function(**arguments)
     if not isinstance(job, Job):
         raise InputError(f"The recipe {recipe} must return a samestep.Job, not {type(job).__name__}.")
-    again = (lambda: call_recipe(draft, config, as_format_1=True).job) if rules.made_a_difference else None
-    return BuiltJob(job, record, frozenset(record.keys() - arguments), again)
+    return BuiltJob(job, record, frozenset(record.keys() - arguments), rules.made_a_difference)

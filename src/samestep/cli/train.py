@@ -3,17 +3,19 @@
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samestep.config.check import check_config
 from samestep.config.draft import Draft, read_source
+from samestep.config.format_1_presets import as_in_format_1
 from samestep.config.limits import check_processes
 from samestep.config.recipe import locate_recipe
 from samestep.config.schema import Config
 from samestep.errors import FAILED, FINISHED, STOPPED, InputError, Stopped, describe
 from samestep.fileio.places import absolute_place
+from samestep.launch.importing import importing_libraries
 from samestep.launch.launchers import find_rank_info, first_of_host
 from samestep.logs.console import show_messages
 from samestep.processes import RankInfo
@@ -124,7 +126,8 @@ class TrainCommand:
             write_failure_summary(self.folder, verdict)
 
     def run_rank(self, rank_info: RankInfo) -> int:
-        from samestep.launch.rank import run_rank  # the first import of PyTorch
+        with importing_libraries():
+            from samestep.launch.rank import run_rank  # the first import of PyTorch
 
         return run_rank(self.work, rank_info, self.config.device, self.config.timeout.seconds, self._explain)
 
@@ -147,8 +150,17 @@ class TrainCommand:
             defaulted_options=built.defaulted_options,
             split=Split(*self.split),
             on_every_host=self.on_every_host,
-            build_as_format_1=built.build_as_format_1,
+            as_format_1=self._as_format_1 if built.had_other_data_in_format_1 or as_in_format_1(self.draft) else None,
         )
+
+    def _as_format_1(self, spec: "RunSpec") -> "RunSpec":
+        from samestep.cli.job import call_recipe
+
+        draft = as_in_format_1(self.draft)
+        config = spec.config if draft is None else read_command(draft)
+        built = call_recipe(draft or self.draft, config, as_format_1=True)
+        config = config.model_copy(update={"options": built.options})
+        return replace(spec, job=built.job, config=config, defaulted_options=built.defaulted_options, as_format_1=None)
 
     def _explain(self, error: Exception) -> str:
         text = describe(self.draft.locate(error))
@@ -159,10 +171,11 @@ class TrainCommand:
     def launch(self, first: RankInfo) -> int:
         # Asking CUDA itself how many devices there are would make it unusable in forked ranks.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-        from samestep.cli.job import import_ahead
-        from samestep.launch.causes import naming_causes
-        from samestep.launch.local import launch
-        from samestep.parallel.watchdog import report_death
+        with importing_libraries():
+            from samestep.cli.job import import_ahead
+            from samestep.launch.causes import naming_causes
+            from samestep.launch.local import launch
+            from samestep.parallel.watchdog import report_death
 
         verdicts = []
 
@@ -171,7 +184,7 @@ class TrainCommand:
             return verdicts[-1] is not None
 
         show_messages(True)
-        with naming_causes():
+        with naming_causes(), importing_libraries():
             import_ahead(self.config.recipe or "")
         status = launch(self.run_rank, first, self.arguments.max_restarts, on_death)
         if status == FAILED and verdicts and (verdict := verdicts[-1]):

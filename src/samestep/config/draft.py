@@ -30,10 +30,11 @@ class Draft:
     override_place: str = "command line"
     offers: dict[str, tuple[list[str], str]] = field(default_factory=dict)
     """Folders from the platform, each with the options that could take it, in order of preference."""
+    preset: str | None = None
 
     def place(self, path: KeyPath) -> str:
         """Where this key, or the nearest one around it, was given."""
-        if self._overridden(path) or (
+        if self.is_overridden(path) or (
             path not in self.lines and any(key[: len(path)] == path for key in self.overrides)
         ):
             return self.override_place
@@ -51,10 +52,10 @@ class Draft:
 
     def absolute(self, path: KeyPath, value: str | Path) -> Path:
         """A path from the file is relative to the file; one from the command line, to the working folder."""
-        start = Path.cwd() if self._overridden(path) else self.folder
+        start = Path.cwd() if self.is_overridden(path) else self.folder
         return (start / Path(value).expanduser()).resolve()
 
-    def _overridden(self, path: KeyPath) -> bool:
+    def is_overridden(self, path: KeyPath) -> bool:
         return any(path[:length] in self.overrides for length in range(1, len(path) + 1))
 
     def override(self, assignment: str) -> None:
@@ -124,7 +125,9 @@ def read_source(source: str, overrides: Iterable[str] = ()) -> Draft:
     if not isinstance(values, dict):
         found = "is empty" if values is None else "holds no 'key: value' lines"
         raise InputError(f"{label} {found}. A config starts with a line such as 'recipe: my_task.py:build'.")
-    draft = Draft(values, label, Path.cwd() if preset else path.resolve().parent, lines)
+    draft = Draft(
+        values, label, Path.cwd() if preset else path.resolve().parent, lines, preset=source if preset else None
+    )
     for assignment in overrides:
         draft.override(assignment)
     _locate_optimizers(draft, draft.values, ())

@@ -1,6 +1,4 @@
-"""A run that began in format 1 read fewer kinds of file, and goes on with those."""
-
-from dataclasses import replace
+"""A run that began in format 1 read fewer kinds of file and had other presets, and goes on with those."""
 
 from samestep.engine.run import RunSpec
 from samestep.engine.stored import Stored
@@ -15,6 +13,6 @@ def as_begun(spec: RunSpec, stored: Stored | None, world: World) -> RunSpec:
     """A collective. A job is built before its run is opened, so it may have to be built again."""
     if (first_format(stored) if stored else spec.first_format) == 1:
         with world.together(), world.watchdog.excusing("building the job"):
-            if spec.build_as_format_1 is not None:
-                spec = replace(spec, job=spec.build_as_format_1(), build_as_format_1=None)
+            if spec.as_format_1 is not None:
+                spec = spec.as_format_1(spec)
     return spec

@@ -31,13 +31,27 @@ def describe_run(job: Job, config: Config, size: RunSize, assignment: DataAssign
     }
 
 
+def _with_new_defaults(stored: dict[str, Any], spec: RunSpec, now: dict[str, Any]) -> dict[str, Any]:
+    """A setting that did not exist when the run was stored has its default."""
+    earlier = Config.model_validate(stored).plain()
+    for name in spec.defaulted_options - earlier.get("options", {}).keys():
+        earlier.get("options", {})[name] = now["options"][name]
+    return earlier
+
+
+def is_same_run(spec: RunSpec, stored: dict[str, Any]) -> bool:
+    """By a folder's config alone, which does not say in which format the run began."""
+    now = spec.config.resolved(stored).plain()
+    changes = compare_settings(_with_new_defaults(stored, spec, now), now, spec.job.harmless_options)
+    if not any(change.alters_steps or change.key in ("epochs", "steps") for change in changes):
+        return True
+    return spec.as_format_1 is not None and is_same_run(spec.as_format_1(spec), stored)
+
+
 def check_changes(spec: RunSpec, config: Config, now: dict[str, Any], stored: dict[str, Any]) -> list[Change]:
     """What differs between two descriptions. Changes that alter the steps are refused, unless they are accepted."""
     step = stored["progress"]["step"]
-    # Read again, so that a setting which did not exist when the run was stored has its default.
-    earlier = Config.model_validate(stored["config"]).plain()
-    for name in spec.defaulted_options - earlier.get("options", {}).keys():
-        earlier.get("options", {})[name] = now["config"]["options"][name]
+    earlier = _with_new_defaults(stored["config"], spec, now["config"])
     changes = compare_settings(earlier, now["config"], spec.job.harmless_options)
     if (kind := earlier["checkpoint"]["weights"]) != config.checkpoint.weights:
         raise InputError(

@@ -35,8 +35,8 @@ class RunSpec:
     """Whether hosts that do not share the run folder keep one each."""
     first_format: int | None = None
     """Whose rules a start without a checkpoint follows, if it repeats an older run's."""
-    build_as_format_1: Callable[[], Job] | None = None
-    """Set if a run that began in format 1 would have other data."""
+    as_format_1: "Callable[[RunSpec], RunSpec] | None" = None
+    """Set if a run that began in format 1 would have other data, or other settings from its preset."""
     is_last_use: bool = False
     """Whether nothing needs the task after this, so that an evaluation may shard it."""
 

@@ -13,12 +13,13 @@ from samestep.checkpoint.checkpointer import Checkpointer
 from samestep.checkpoint.reader import CheckpointReader
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.storage import Storage, find_checkpoint, open_storage
-from samestep.config.changes import compare_settings, without_harmless
+from samestep.config.changes import without_harmless
 from samestep.data.cache import shared_cache
 from samestep.engine import checks, gpu_advice
 from samestep.engine.as_begun import as_begun
 from samestep.engine.evaluation.evaluator import Evaluation
 from samestep.engine.loop import Loop
+from samestep.engine.resume import is_same_run
 from samestep.engine.run import RunSpec
 from samestep.engine.start import Started, start
 from samestep.engine.stored import Stored
@@ -266,9 +267,7 @@ class Session:
         is_same = False
         with self._world.together():
             if self._world.is_first and folder.checkpoints.is_empty() and folder.is_finished():
-                earlier, harmless = folder.read_config(), self._spec.job.harmless_options
-                changes = compare_settings(earlier, self._spec.config.resolved(earlier).plain(), harmless)
-                is_same = not any(change.alters_steps or change.key in ("epochs", "steps") for change in changes)
+                is_same = is_same_run(self._spec, folder.read_config())
         return self._report_if_finished(folder, is_same)
 
     def _report_if_finished(self, folder: RunFolder, is_finished: bool) -> bool:

@@ -1,4 +1,4 @@
-# A narrow speech VAE with 256 codes, for about two minutes of one CPU core.
+# A narrow speech VAE with 256 codes, for about a minute on two CPU cores.
 recipe: graph
 options:
   data: null  # a folder of audio files
@@ -25,10 +25,10 @@ options:
   pictures:
     mels: {type: mel, in: [mel, reconstruction, mel_lengths]}
   predict: {type: audio_codes, network: vae, mel: log_mel}
-steps: 2000  # not epochs: a small folder gets enough updates, and a large one takes no longer
+steps: 1250  # not epochs: a small folder gets enough updates, and a large one takes no longer
 batch_size: 16
 micro_batch_size: 8
-optimizer: {name: adamw, lr: 2e-3, weight_decay: 0.01, clip_norm: 1}
+optimizer: {name: adamw, lr: 3e-3, betas: [0.9, 0.98], weight_decay: 0.01, clip_norm: 1}
 schedule: {name: cosine, warmup: 5%}
 eval: {every: 25%, monitor: mse, mode: min, batch_size: 16}
 log: {every: 50 steps}

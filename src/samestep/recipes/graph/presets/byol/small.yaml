@@ -1,4 +1,4 @@
-# BYOL with timm's smallest ResNet at 32 pixels, in about four minutes on two CPU cores.
+# BYOL with timm's smallest ResNet at 32 pixels, in about three minutes on two CPU cores.
 recipe: graph
 options:
   data: null
@@ -27,15 +27,15 @@ options:
   evaluators:
     probe: {type: probe, in: [embedding, label, is_reference]}
   pictures: {view_a: image, view_b: image}
-  pictures_every: 500
+  pictures_every: 320
   predict: {type: embeddings, network: backbone, size: $eval_size}
-steps: 1000
+steps: 640
 batch_size: 64
 micro_batch_size: 32
-optimizer: {name: adamw, lr: 3e-3, betas: [0.9, 0.99], weight_decay: 0.05}  # LARS is for large batches
+optimizer: {name: adamw, lr: 5e-3, betas: [0.9, 0.99], weight_decay: 0.05}  # LARS is for large batches
 schedule: {name: cosine, warmup: 5%}
 eval:
-  every: [{every: 1}, {every: 250, after: 2}]  # the first shows where an untrained backbone stands
+  every: [{every: 1}, {every: 160, after: 2}]  # the first shows where an untrained backbone stands
   monitor: knn
   mode: max
   batch_size: 100

@@ -24,15 +24,17 @@ options:
   criterion: cross_entropy
   class_balance: 0.4
   dice_weight: 0.5
+  loss_stride: 2  # the logits have a quarter of the crop's resolution anyway
   crop_size: [97, 129]
+  rare_crops: 0.5
   scale_range: [0.4, 0.75]
   jitter: 0.2
-  eval_scales: [0.5, 0.7]
-steps: 4000
+  eval_scales: [0.45, 0.6, 0.8]
+steps: 3000
 batch_size: 8
 micro_batch_size: 4
 workers: 0
-optimizer: {name: adamw, lr: 6e-3, betas: [0.9, 0.99], weight_decay: 0.03, decay_norms_and_biases: false}
+optimizer: {name: adamw, lr: 8e-3, betas: [0.9, 0.99], weight_decay: 0.03, decay_norms_and_biases: false}
 schedule: {name: polynomial, power: 1, warmup: 3%}
-eval: {every: 2000 steps, monitor: miou, mode: max, batch_size: 2}
+eval: {every: 1500 steps, monitor: miou, mode: max, batch_size: 2}
 log: {every: 100 steps}
