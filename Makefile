@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 # The releases that the figures in docs/ were measured with. `make TORCH=torch test` takes the newest instead.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
+ROUNDS ?= 5
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: bench demo docs test test-cluster test-gpu test-install test-null-gpu test-release test-slow test-versions lint
@@ -46,7 +47,7 @@ test-gpu:
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py --rounds $(ROUNDS)
 	$(BIN)/python benchmarks/efficiency.py
 	$(BIN)/python benchmarks/exchange_model.py
 

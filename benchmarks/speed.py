@@ -80,9 +80,8 @@ def under_torchrun(work: str, contender: str) -> Callable[[Path], tuple[float, f
 
 def tiny(rounds: int) -> None:
     for work, processes in itertools.product(("mlp", "mlp_sgd"), sorted({1, PAIR})):
-        entries = {name: Entry(name, processes) for name in PEERS} | {
-            "samestep": Entry("samestep", processes, {"workers": 0})
-        }
+        entries = {name: Entry(name, processes) for name in ("plain, tuned", *PEERS)}  # first, with our optimiser
+        entries["samestep"] = Entry("samestep", processes, {"workers": 0})
         compare_steps(f"{work}, {processes} process(es)", work, entries, 200, 5 * rounds, 1e6)
         peaks = entries["samestep"].peak_mb
         print(f"samestep's peak: {peaks[1]:.1f} MB after 400 steps, {peaks[-1]:.1f} MB after {200 * len(peaks)}.\n")
@@ -114,7 +113,6 @@ def bitwise(rounds: int) -> None:
 def processes(rounds: int) -> None:
     entries = {
         f"samestep, {PAIR} process(es)": Entry("samestep", PAIR),
-        "the same, bitwise": Entry("samestep", PAIR, {"bitwise": True}),
         "plain DDP": Entry("plain", PAIR),
         "samestep, one process": Entry("samestep"),
         "two such jobs at once": Entry("samestep", 2, apart=True),
