@@ -18,6 +18,8 @@ from samestep.errors import FAILED
 LOOPBACK = "127.0.0.1"
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+# One Ctrl-C arrives twice under a wrapper that passes it on, such as `timeout`, and must still save.
+_SAME_INTERRUPT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -49,21 +51,23 @@ class _StopRequest:
 
     def __init__(self) -> None:
         self.signal_name: str | None = None
-        self._interrupts = 0
+        self._interrupted_at: float | None = None
         self._listeners = 0
         self._owns_process = False
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.signal_name = self.signal_name or signal.Signals(number).name
-        if number == signal.SIGINT:
-            self._interrupts += 1
-            if self._interrupts > 1 and not self._owns_process:
+        if number != signal.SIGINT:
+            return
+        if self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+        elif time.monotonic() - self._interrupted_at > _SAME_INTERRUPT_SECONDS:
+            if not self._owns_process:
                 raise KeyboardInterrupt  # someone's program or notebook, which may want to go on
-            if self._interrupts > 1:
-                with contextlib.suppress(OSError):
-                    if select.select([], [2], [], 1)[1]:
-                        os.write(2, b"\nEnded at once by a second interrupt. The last checkpoint is whole.\n")
-                os._exit(FAILED)  # children die with their parent
+            with contextlib.suppress(OSError):
+                if select.select([], [2], [], 1)[1]:
+                    os.write(2, b"\nEnded at once by a second interrupt. The last checkpoint is whole.\n")
+            os._exit(FAILED)  # children die with their parent
 
     def install(self) -> None:
         for number in STOP_SIGNALS:
@@ -92,7 +96,7 @@ class _StopRequest:
             if self._listeners == 0:
                 for number, handler in self._earlier.items():
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
-                self.signal_name, self._interrupts = None, 0
+                self.signal_name = self._interrupted_at = None
 
 
 stop_request = _StopRequest()

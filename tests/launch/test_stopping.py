@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -79,6 +80,18 @@ def test_a_second_interrupt_ends_at_once(nproc, new_run):
     command = paused(run, nproc=nproc)
     wait_until(lambda: os.killpg(command.pid, signal.SIGINT) or "second interrupt" in command.output)
     command.expect(1)
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_an_interrupt_that_a_wrapper_passes_on_again_still_saves(nproc, new_run):
+    run = new_run(NOISY)
+    command = paused(run, nproc=nproc)
+    os.killpg(command.pid, signal.SIGINT)
+    time.sleep(0.1)  # or the kernel would merge the two
+    os.kill(command.pid, signal.SIGINT)
+    go_on(run)
+    command.expect(75, "Stopped at step 5")
+    assert run.saved_steps() == [5]
 
 
 def test_nothing_outlives_the_launcher(new_run, unbroken):
