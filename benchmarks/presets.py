@@ -20,7 +20,6 @@ from measuring import events, print_table, spread
 from samestep.recipes.climate.synthetic import write_set
 
 ROOT, RELEASE = Path(__file__).resolve().parents[1], "afef389"
-TIMED_STEPS = 40
 # Its folder of data, and the scores to show.
 PRESETS = {
     "classification": ("photos", "top1"),
@@ -68,8 +67,25 @@ def scores(name: str, seeds: list[int], scratch: Path) -> None:
     print_table([f"{name}/small, seed", "Steps", *shown, "Seconds"], rows)
 
 
+def estimate(name: str, settings: list[str], source: Path) -> tuple[float, float]:
+    """The seconds of a step and of all steps, without starting, evaluating and saving.
+
+    `climate` ends at its target, so it is run whole. `forecasting` spends its first steps on parsing files, which it
+    does only once.
+    """
+    parses_first = name == "forecasting"
+    if name != "climate":
+        settings = [*settings, "eval.every=null", "--stop-at", "400" if parses_first else "40"]
+    with tempfile.TemporaryDirectory() as out:
+        run, speeds = train(name, settings, Path(out), source), events(Path(out), "speed")
+    parts = ("data", "compute", "exchange", "other")
+    marks = [(event["step"], sum(event["seconds"][part] for part in parts)) for event in speeds]
+    (first, before), (last, after) = marks[0] if parses_first else (0, 0.0), marks[-1]
+    step = (after - before) / (last - first)
+    return step, after + step * (0 if run["status"] == "finished" else run["total_steps"] - last)
+
+
 def beside_release(name: str, rounds: int, scratch: Path) -> None:
-    """Starting, evaluating and saving are left out. `climate` ends at its target, so it is run whole."""
     if not (released := scratch / "release").exists():
         released.mkdir()
         archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
@@ -77,13 +93,10 @@ def beside_release(name: str, rounds: int, scratch: Path) -> None:
     sources = {"The release": released / "src", "Now": ROOT / "src"}
     steps, wholes = {title: [] for title in sources}, {title: [] for title in sources}
     for seed in range(rounds):
-        settings = [*data_settings(name, seed, scratch), f"seed={seed}"]
-        settings += [] if name == "climate" else ["eval.every=null", "--stop-at", str(TIMED_STEPS)]
         for title, source in sources.items():
-            with tempfile.TemporaryDirectory() as out:
-                run, seconds = train(name, settings, Path(out), source), events(Path(out), "speed")[-1]["seconds"]
-            steps[title].append(sum(seconds[part] for part in ("data", "compute", "exchange", "other")) / run["step"])
-            wholes[title].append(steps[title][-1] * run["step" if run["status"] == "finished" else "total_steps"])
+            step, whole = estimate(name, [*data_settings(name, seed, scratch), f"seed={seed}"], source)
+            steps[title].append(step)
+            wholes[title].append(whole)
     rows = []
     for title in sources:
         gains = [theirs / ours for theirs, ours in zip(wholes["The release"], wholes[title], strict=True)]

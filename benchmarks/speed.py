@@ -69,6 +69,7 @@ def compare_commands(title: str, commands: dict[str, Callable[[Path], tuple[floa
     for name in [*commands] * rounds:
         with tempfile.TemporaryDirectory() as out:
             results[name].append(commands[name](Path(out)))
+        print(f"{name}: {results[name][-1][0]:.1f} s", file=sys.stderr, flush=True)  # the table may be an hour away
     times = {name: [seconds for seconds, _ in own] for name, own in results.items()}
     report(title, times, {name: max(peak for _, peak in own) for name, own in results.items()}, 1, 2)
 

@@ -125,14 +125,13 @@ def fine_tuning(model: str, tuned: bool) -> Work:
     net = torchvision.models.get_model(model, num_classes=5)
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     if tuned:
-        from samestep.recipes.classification.data import Images, augmentations, center_crop, random_crop
+        from samestep.recipes.classification.data import Geometry, Images, augmentations
         from samestep.recipes.classification.folders import find_splits
 
         splits = find_splits(DATA / "photos", None, 0.1, 0)
-        train = Images(
-            splits.train, partial(random_crop, size=IMAGE_SIZE, min_area=0.5), augmentations(True, 0.0, None)
-        )
-        val = Images(splits.val, partial(center_crop, size=IMAGE_SIZE, resize=round(IMAGE_SIZE / 0.875)))
+        geometry = Geometry.make(IMAGE_SIZE, "crop", 0.875, mean)
+        train = Images(splits.train, partial(geometry.random, min_area=0.5), augmentations(True, 0.0, None))
+        val = Images(splits.val, geometry.central)
         offset, scale = (255 * torch.tensor(values).view(3, 1, 1) for values in (mean, std))
 
         def prepare(images: Tensor) -> Tensor:
