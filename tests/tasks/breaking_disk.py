@@ -46,13 +46,13 @@ def break_at(target, how):
     def wrap(name, original):
         def broken(*arguments, **keywords):
             nonlocal count
-            count += 1
+            number = count = count + 1  # the saving thread may count on during the write below
             creates = name in ("write", "fsync", "mkdir") or (name == "open" and arguments[1] & os.O_CREAT)
-            if count == target and name == "write":
+            if number == target and name == "write":
                 original(arguments[0], arguments[1][: random.Random(target).randrange(len(arguments[1]))])
-            if count == target and how == "kill":
+            if number == target and how == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if count == target or (count > target and creates):
+            if how == "full" and (number == target or (number > target and creates)):
                 raise OSError(errno.ENOSPC, "No space left on device")
             return original(*arguments, **keywords)
 
