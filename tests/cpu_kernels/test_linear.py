@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN, whatever processor the tests run on."""
+"""Linear layers and the weight gradients of convolutions through oneDNN, whatever processor the tests run on."""
 
 import copy
 
@@ -43,6 +43,41 @@ def test_values_and_gradients_are_those_of_float64(make, shape):
     for mine, theirs in zip(found, wanted, strict=True):
         assert mine.shape == theirs.shape and (mine - theirs).norm() < 1e-5 * theirs.norm()
     assert "forward" not in vars(layer)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Conv2d(256, 512, 3, padding=1),
+        lambda: nn.Conv2d(512, 257, (3, 2), stride=2, bias=False),
+        lambda: nn.Conv2d(512, 256, 3, padding=4, dilation=4),  # some taps meet only padding, others one row
+        lambda: nn.ConvTranspose2d(256, 256, 3, stride=2, padding=1, output_padding=1),
+    ],
+    ids=["plain", "strided", "dilated", "transposed"],
+)
+@pytest.mark.parametrize("images", [1, 3])
+def test_a_convolution_has_the_gradients_of_float64(make, images):
+    torch.manual_seed(0)
+    layer = make().to(memory_format=torch.channels_last)
+    x = torch.randn(images, layer.in_channels, 5, 4, requires_grad=True)
+
+    def results(layer, x):
+        (slope,) = torch.autograd.grad(layer(x).tanh().sum(), layer.weight, create_graph=True)
+        return [slope, *torch.autograd.grad(slope.square().sum(), [x, layer.weight])]
+
+    wanted = results(copy.deepcopy(layer).double(), x.detach().double().requires_grad_())
+    with faster_layers(layer, uses_onednn=True):
+        assert layer(x).grad_fn.name() == "_OwnWeightGradientBackward"
+        found = results(layer, x)
+        assert layer.double()(x.double()).grad_fn.name() == "ConvolutionBackward0"
+    for mine, theirs in zip(found, wanted, strict=True):
+        assert mine.shape == theirs.shape and (mine - theirs).norm() < 1e-5 * theirs.norm()
+
+
+def test_narrower_convolutions_are_left_to_pytorch():
+    net = nn.Sequential(nn.Conv2d(128, 256, 3, 2), nn.Conv2d(256, 256, 3, padding=1))
+    with faster_layers(net.to(memory_format=torch.channels_last), uses_onednn=True):
+        assert not any("forward" in vars(layer) for layer in net)
 
 
 def test_other_uses_get_what_they_would_without():

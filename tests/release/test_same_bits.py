@@ -8,6 +8,7 @@ from PIL import Image
 from harness import GAN, NOISY, Command, Run, assert_same_bits, make_run, real_data
 from samestep.config.draft import read_source
 from samestep.config.format_1_presets import as_in_format_1
+from samestep.cpu_kernels.linear import outruns_mm
 
 pytestmark = pytest.mark.release
 
@@ -73,14 +74,14 @@ def killed_at(run, step, out):
     return killed
 
 
-def compare(release, source, settings, step, nproc, folder):
+def compare(release, source, settings, step, nproc, folder, *, has_new_kernels=False):
     settings = [*settings, f"checkpoint.keep_every={step}", "device=cpu"]
     released = Run(folder / "released", source)
     release.command(["samestep", "train", source, *settings, "--out", released.out, "--nproc", nproc], folder).expect(0)
     fresh, resumed = Run(folder / "fresh", source), killed_at(released, step, folder / "resumed")
     fresh.train(*settings, nproc=nproc)
     resumed.start(*settings, nproc=nproc).expect(0, f"Resuming from step {step}.")
-    for run in (fresh, resumed):
+    for run in (resumed,) if has_new_kernels else (fresh, resumed):
         assert_same_bits(run, released)
         assert (run.out / "metrics.jsonl").read_bytes() == (released.out / "metrics.jsonl").read_bytes()
 
@@ -102,7 +103,9 @@ def test_a_recipe_has_the_bits_of_the_release(preset, release, tmp_path):
     source = shutil.copy(next(release.root.glob(f"src/samestep/recipes/*/presets/{preset}.yaml")), tmp_path)
     settings = [option.format(data) for option in options]
     settings += [*SMALL_BATCH, "steps=3", "eval.every=null", "log.every=1", "workers=0"]
-    compare(release, source, settings, 2, 1, tmp_path)
+    # Where oneDNN outruns `mm`, only a stored run keeps the release's kernels for convolutions of 128 channels.
+    has_new_kernels = preset in ("classification/small", "esrgan/small") and outruns_mm()
+    compare(release, source, settings, 2, 1, tmp_path, has_new_kernels=has_new_kernels)
 
 
 def test_a_run_keeps_what_its_preset_now_leaves_to_the_machine(release, tmp_path):

@@ -18,9 +18,11 @@ class FasterLayers:
     def __init__(
         self, task: nn.Module | None = None, *, keeps_dropout_masks: bool = False, uses_onednn: bool = False
     ) -> None:
-        found = {} if task is None else convolutions.faster_forwards(task) | activations.faster_forwards(task)
-        found |= dropout.row_order_forwards(task) if task is not None and keeps_dropout_masks else {}
-        found |= linear.faster_forwards(task) if task is not None and uses_onednn else {}
+        found: dict[nn.Module, Callable[[Any, Tensor], Tensor]] = {}
+        if task is not None:
+            found = convolutions.faster_forwards(task, uses_onednn=uses_onednn) | activations.faster_forwards(task)
+            found |= dropout.row_order_forwards(task) if keeps_dropout_masks else {}
+            found |= linear.faster_forwards(task) if uses_onednn else {}
         self._found = [(layer, forward, _Patch(tuned_forward, layer)) for layer, forward in found.items()]
 
     def install(self) -> None:

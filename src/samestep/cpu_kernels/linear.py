@@ -1,4 +1,4 @@
-"""Wide linear layers through oneDNN, on the processors where PyTorch's own products do not use the widest vectors."""
+"""Wide linear layers and products through oneDNN, on the processors where `mm` does not use the widest vectors."""
 
 import sys
 from collections.abc import Callable
@@ -19,8 +19,17 @@ def outruns_mm() -> bool:
     return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkl.is_available()
 
 
+def is_available() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def mm(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, for float32 matrices."""
+    return _Product.apply(left, right.T, None)
+
+
 def faster_forwards(task: nn.Module) -> dict[nn.Module, Callable[[Any, Tensor], Tensor]]:
-    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not is_available():
         return {}
     # GPT-2's linear layer holds its weight the other way round.
     kinds = (nn.Linear, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None))

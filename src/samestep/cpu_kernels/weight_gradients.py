@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from samestep.cpu_kernels import linear
+
 Convolution = nn.Conv2d | nn.ConvTranspose2d
 
 _POINTS = (0, 1, -1, 0.5, -2)  # with infinity; these round far better than the usual 2 and -2
@@ -38,7 +40,7 @@ def _overlap(offset: int, stride: int, fine: int, coarse: int) -> tuple[slice, s
     return slice(first, last + 1), slice(first * stride + offset, last * stride + offset + 1, stride)
 
 
-def by_taps(coarse: Tensor, fine: Tensor, layer: Geometry) -> Tensor:
+def by_taps(coarse: Tensor, fine: Tensor, layer: Geometry, *, uses_onednn: bool = False) -> Tensor:
     """One product for each tap. `fine` is a convolution's input, or the gradient of a transposed one's output."""
     geometry = zip((1, 2), layer.kernel_size, layer.stride, map(int, layer.padding), layer.dilation, strict=True)
     rows, columns = (
@@ -49,7 +51,10 @@ def by_taps(coarse: Tensor, fine: Tensor, layer: Geometry) -> Tensor:
     for (i, row), (j, column) in product(enumerate(rows), enumerate(columns)):
         if row and column:
             left, right = coarse[:, row[0], column[0]].flatten(0, 2), fine[:, row[1], column[1]].flatten(0, 2)
-            gradient[:, i, j].addmm_(left.T, right)
+            if uses_onednn:
+                gradient[:, i, j] = linear.mm(left.T, right)
+            else:
+                gradient[:, i, j].addmm_(left.T, right)
     return gradient.permute(0, 3, 1, 2)
 
 
