@@ -16,7 +16,8 @@ class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.up, self.norm, self.down = nn.Linear(width, width), nn.BatchNorm1d(width), nn.Linear(width, width)
-        self.register_buffer("table", torch.linspace(1, 2, width), persistent=False)
+        # After Transformers' from_pretrained, linspace may ignore the default device for the rest of the process.
+        self.register_buffer("table", torch.linspace(1, 2, width, device=self.up.weight.device), persistent=False)
 
     def forward(self, x):
         return x + self.down(self.norm(self.up(x * self.table)).tanh())
