@@ -63,4 +63,5 @@ def test_state_that_is_masked_on_the_device_moves_as_if_the_host_had_waited(pres
     )
     torch.testing.assert_close(masked, waited, rtol=1e-5, atol=1e-6)
     masked, waited = (run.metrics("train")[-1] | {"data/files": 0} for run in runs)
-    assert masked == pytest.approx(waited)
+    # As close as the weights: lerp rounds once, and the masked form twice.
+    assert masked == {key: pytest.approx(v, rel=1e-5) if isinstance(v, float) else v for key, v in waited.items()}
