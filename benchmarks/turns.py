@@ -37,7 +37,10 @@ class Entry:
     """Of the largest process, after each turn."""
 
 
-def _rank(work: str, entry: Entry, environment: dict[str, str], out: Path, pipe: Connection) -> None:
+def _rank(
+    work: str, entry: Entry, environment: dict[str, str], out: Path, pipe: Connection, parents: Connection
+) -> None:
+    parents.close()  # the fork's copy would keep this process waiting after its parent has been killed
     os.environ |= environment
     with (out / f"output-{environment.get('RANK', 0)}.txt").open("w") as output:
         os.dup2(output.fileno(), 1)
@@ -72,7 +75,7 @@ def _started(work: str, entry: Entry) -> Iterator[tuple[list[Connection], Path]]
             ours, theirs = context.Pipe()
             folder = Path(out, str(rank if entry.apart else 0))
             folder.mkdir(exist_ok=True)
-            ranks.append(context.Process(target=_rank, args=(work, entry, environment, folder, theirs)))
+            ranks.append(context.Process(target=_rank, args=(work, entry, environment, folder, theirs, ours)))
             ranks[-1].start()
             theirs.close()
             pipes.append(ours)
