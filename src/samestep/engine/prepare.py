@@ -18,7 +18,7 @@ from samestep.cpu_kernels import linear
 from samestep.cpu_kernels.memory_format import ChannelsLast, convolution_weights, set_channels_last
 from samestep.cpu_kernels.tuning import Tuning
 from samestep.data.batches import on_cpu
-from samestep.engine import checks, layers, layout
+from samestep.engine import checks, four_bit, layers, layout
 from samestep.engine.meta import MetaWeights, is_on_meta
 from samestep.engine.optimizers import freeze_groups
 from samestep.engine.run import RunSpec
@@ -62,13 +62,14 @@ def initialize(job: Job, seed: Any, world: World) -> None:
 
 
 def reset(task: Task, config: Config, size: RunSize) -> None:
-    """Clear what an earlier trainer has left on the task."""
+    """Clear what an earlier trainer has left on the task, and see that its layers can be used."""
     if any(map(is_sharded, task.parameters())):
         raise InputError("This task was sharded by an earlier run, and cannot be loaded again. Build a new one.")
     context = context_of(task)
     context.total_steps, context.ema, context.latest_values = size.total_steps, None, None
     task.step = 0
     layers.undo_adaptations(task)
+    four_bit.keep_unpacked(task)
     checks.check_layers(task, config)
 
 
@@ -191,6 +192,7 @@ def choose_tuning(
     )
     if stored is None:  # a stored run keeps its kernels, and with them its bits
         world = parallelism.world
+        # It also chooses the products for the weight gradients of convolutions.
         decisions["onednn_linear"] = all(world.gather(world.is_cpu and linear.outruns_mm()))
     return Tuning(
         trial.task,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from samestep.engine.four_bit import keep_unpacked
 from samestep.errors import InputError, abridge, suggest
 from samestep.randomness import seed_for_build
 
@@ -122,6 +123,7 @@ def save_whole(model: Any, call: Call | None, folder: Path, *, merges: bool) -> 
     except Exception as error:  # a class of the user's may need more arguments
         logger.warning("The folder could not be checked, as from_pretrained fails here: %s", error)
         return
+    keep_unpacked(loaded)
     theirs = loaded.state_dict()
     lost = [
         key

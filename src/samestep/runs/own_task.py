@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from samestep.checkpoint.loading import load_exactly
 from samestep.data.batches import collate, to_device
 from samestep.data.streams.validation import as_map_style
+from samestep.engine.four_bit import keep_unpacked
 from samestep.engine.packed_rows import turn_off_caches
 from samestep.errors import InputError, SampleError, abridge, suggest
 from samestep.fileio.folders import list_files
@@ -40,6 +41,7 @@ class OwnTask:
         averaged = whole_weights(average.file, self._run, self._build) if average else None
         job = job or self._build()
         self._run.note_other_metadata(job.metadata)
+        keep_unpacked(job.task)
         with filling(job, self._run):
             load_exactly(job.task, model.weights, resizes=True)
         job.task.step = self._step
