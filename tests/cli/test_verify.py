@@ -56,6 +56,7 @@ def test_a_task_that_cannot_be_built_is_bad_input(new_run, tmp_path):
     ("task", "status", "said"),
     [
         ("Unsaved", 1, "Against a plain loop: DIFFERENT"),
+        pytest.param("Sensitive", 0, "Against a plain loop: undecided", marks=pytest.mark.slow),
         pytest.param("Chained", 0, "no plain equivalent: its forward pass changes scale.", marks=pytest.mark.slow),
     ],
 )

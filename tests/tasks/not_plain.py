@@ -24,5 +24,18 @@ class Unsaved(Chained):
     is_persistent = False
 
 
+class Sensitive(samestep.Task):
+    """It is sound, but its last bits choose its gradient, and channels-last rounds them in another way."""
+
+    def __init__(self):
+        super().__init__()
+        # Deep enough to be tuned, and wide enough for PyTorch to compare the weights on several threads.
+        self.net = torch.nn.Sequential(*(torch.nn.Conv2d(n, 128, 3, padding=1) for n in [4] + [128] * 7))
+
+    def loss(self, x):
+        images = x[:, :, None, None] * torch.randn(8, 8)
+        return 1000 + (1e7 * self.net(images)).sin().mean()
+
+
 def build(task: str):
     return samestep.Job(globals()[task](), torch.randn(16, 4))
