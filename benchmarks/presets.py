@@ -111,7 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, help="a folder in which to keep the runs")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.names) - set(PRESETS):
         parser.error(f"there is no preset '{min(unknown)}'")
     with tempfile.TemporaryDirectory() as temporary:
