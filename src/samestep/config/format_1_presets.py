@@ -14,6 +14,7 @@ _EARLIER: dict[str, dict[str, Any]] = {
         "optimizer.lr": 3e-3,
         "eval.every": [{"every": 1}, {"every": 250, "after": 2}],
         "options.pictures_every": 500,
+        "options.vars.eval_size": 40,
     },
     "climate/small": {"optimizer.lr": 0.02, "optimizer.betas": [0.9, 0.999], "schedule.period": "150 steps"},
     "forecasting/small": {

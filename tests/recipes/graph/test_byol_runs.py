@@ -23,7 +23,7 @@ def photos(tmp_path_factory):
     folder = tmp_path_factory.mktemp("photos")
     for number in range(16):
         (folder / "ab"[number % 2]).mkdir(exist_ok=True)
-        pixels = np.random.default_rng(number).integers(0, 256, (46, 50, 3), np.uint8)
+        pixels = np.random.default_rng(number).integers(0, 256, (73, 77, 3), np.uint8)
         pixels[..., number % 2] //= 4
         Image.fromarray(pixels).save(folder / "ab"[number % 2] / f"{number}.png")
     return folder
@@ -54,7 +54,7 @@ def test_eval_repeats_the_probe_and_timm_repeats_the_embeddings(trained, photos,
     Command(["export", trained.out, "--out", "backbone.pth"], tmp_path).expect(0)
     network = timm.create_model("test_resnet", num_classes=0).eval()
     network.load_state_dict(torch.load(tmp_path / "backbone.pth"))
-    image = transforms.ToTensor()(transforms.CenterCrop(40)(Image.open(photos / "a" / "0.png")))
+    image = transforms.ToTensor()(transforms.CenterCrop(64)(Image.open(photos / "a" / "0.png")))
     expected = network(transforms.Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])(image)[None])
     (row,) = json.loads((tmp_path / "vectors.json").read_text())
     torch.testing.assert_close(torch.tensor([row["embedding"]]), expected)

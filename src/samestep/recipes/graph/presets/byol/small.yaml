@@ -3,7 +3,7 @@ recipe: graph
 options:
   data: null
   val_data: null
-  vars: {size: 32, eval_size: 40, val_share: 0.1}  # crops magnify, so whole images are shown larger
+  vars: {size: 32, eval_size: 64, val_share: 0.1}  # crops magnify, so whole images are shown larger
   dataset:
     type: two_views
     size: $size
@@ -32,7 +32,7 @@ options:
 steps: 640
 batch_size: 64
 micro_batch_size: 32
-optimizer: {name: adamw, lr: 5e-3, betas: [0.9, 0.99], weight_decay: 0.05}  # LARS is for large batches
+optimizer: {name: adamw, lr: 2e-3, betas: [0.9, 0.99], weight_decay: 0.05}  # LARS is for large batches
 schedule: {name: cosine, warmup: 5%}
 eval:
   every: [{every: 1}, {every: 160, after: 2}]  # the first shows where an untrained backbone stands
